@@ -1,0 +1,67 @@
+"""The Rust core. Every method that can wait releases the GIL."""
+
+from collections.abc import Iterable
+from typing import Any, final
+
+Key = str | bytes
+Value = bytes | bytearray | memoryview
+
+MAX_KEY_BYTES: int
+MAX_VALUE_BYTES: int
+
+class Refused(Exception):
+    """The broker said no: `args` are status, code, detail and constraint (or None)."""
+
+class Unreachable(Exception):
+    """The broker did not answer, or no producer came up in time."""
+
+class Closed(Exception):
+    """The cache was closed."""
+
+class Forked(Exception):
+    """The cache belongs to a parent process. Only `close` may be called, and does nothing."""
+
+@final
+class Cache:
+    def __new__(
+        cls,
+        *,
+        url: str,
+        token: str,
+        request_json: str,
+        protection: str,
+        timeout_seconds: float,
+        open_timeout_seconds: float,
+    ) -> Cache: ...
+    @property
+    def lease_id(self) -> str: ...
+    def get(self, key: Key, timeout_seconds: float | None = None, /) -> bytes | None: ...
+    def get_many(
+        self, keys: Iterable[Key], timeout_seconds: float | None = None, /
+    ) -> list[bytes | None]: ...
+    def set(
+        self,
+        key: Key,
+        value: Value,
+        ttl_seconds: float | None = None,
+        timeout_seconds: float | None = None,
+        /,
+    ) -> bool: ...
+    def set_many(
+        self,
+        items: Iterable[tuple[Key, Value]],
+        ttl_seconds: float | None = None,
+        timeout_seconds: float | None = None,
+        /,
+    ) -> int: ...
+    def delete(self, key: Key, /) -> bool: ...
+    def contains(self, key: Key, /) -> bool: ...
+    def clear(self) -> None: ...
+    def count(self) -> int: ...
+    def scan(self, cursor: int | None, /) -> tuple[list[Key], int | None]: ...
+    def sync(self, timeout_seconds: float | None = None, /) -> bool: ...
+    def resize(self, slabs: int, /) -> None: ...
+    def stats(self) -> dict[str, Any]: ...
+    def close(self) -> None: ...
+    def export_key(self) -> bytes: ...
+

@@ -1,0 +1,179 @@
+"""The broker's API as typed calls."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, Self
+
+from memtrade_protocol import models
+from memtrade_protocol.errors import InvalidInput
+from memtrade_protocol.http import DEFAULT_TIMEOUT_SECONDS, BrokerHttp
+from memtrade_protocol.settings import Settings
+
+PAGE_SIZE = 100
+
+
+class BrokerClient:
+    """Safe to share between threads and to use after a fork.
+
+    >>> with BrokerClient() as broker:  # MEMTRADE_URL and MEMTRADE_TOKEN
+    ...     broker.create_lease(LeaseCreate(slabs=4, duration_seconds=600))
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        *,
+        timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS,
+    ) -> None:
+        if not (url and token):
+            settings = Settings.load()
+            url = url or settings.url
+            token = token or (settings.token and settings.token.get_secret_value()) or None
+        if not url:
+            raise InvalidInput("no broker URL: set MEMTRADE_URL, which `memtrade up` prints")
+        if not token:
+            raise InvalidInput("no token: set MEMTRADE_TOKEN to one from the market's operator")
+        self._http = BrokerHttp(url, token, timeout_seconds)
+        self._call = self._http.call
+        self.url = self._http.url
+        self.token = self._http.token
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._http.close()
+
+    def _list(self, path: str, page: type[models.Page[Any]], **query: Any) -> Iterator[Any]:
+        while True:
+            found = self._call("GET", path, page, limit=PAGE_SIZE, **query)
+            yield from found.data
+            if not (found.has_more and found.data):
+                return
+            query["starting_after"] = found.data[-1].id
+
+    # Accounts and money
+
+    def account(self, account_id: str | None = None) -> models.Account:
+        """The token's own account or, for an operator, any other."""
+        path = _path("accounts", account_id) if account_id else "/account"
+        return self._call("GET", path, models.Account)
+
+    def accounts(self) -> Iterator[models.Account]:
+        return self._list("/accounts", models.Page[models.Account])
+
+    def create_account(self, request: models.AccountCreate) -> models.Account:
+        return self._call("POST", "/accounts", models.Account, request)
+
+    def create_token(self, account_id: str, request: models.TokenCreate) -> models.IssuedToken:
+        path = _path("accounts", account_id, "tokens")
+        return self._call("POST", path, models.IssuedToken, request)
+
+    def tokens(self, account_id: str) -> Iterator[models.Token]:
+        return self._list(_path("accounts", account_id, "tokens"), models.Page[models.Token])
+
+    def revoke_token(self, token_id: str) -> models.Token:
+        return self._call("DELETE", _path("tokens", token_id), models.Token)
+
+    def deposit(self, account_id: str, request: models.TransferCreate) -> models.Account:
+        return self._call("POST", _path("accounts", account_id, "deposits"), models.Account, request)
+
+    def pay_out(self, account_id: str, request: models.TransferCreate) -> models.Account:
+        return self._call("POST", _path("accounts", account_id, "payouts"), models.Account, request)
+
+    def ledger(
+        self, *, account_id: str | None = None, lease_id: str | None = None
+    ) -> Iterator[models.LedgerEntry]:
+        page = models.Page[models.LedgerEntry]
+        return self._list("/ledger", page, account_id=account_id, lease_id=lease_id)
+
+    def events(
+        self, *, lease_id: str | None = None, starting_after: int | None = None
+    ) -> Iterator[models.Event]:
+        page = models.Page[models.Event]
+        return self._list("/events", page, lease_id=lease_id, starting_after=starting_after)
+
+    # Prices
+
+    def price(self, zone: str | None = None) -> models.Price:
+        return self._call("GET", "/price", models.Price, zone=zone)
+
+    def price_history(self, zone: str | None = None) -> Iterator[models.PricePoint]:
+        return self._list("/price/history", models.Page[models.PricePoint], zone=zone)
+
+    def quote(self, request: models.LeaseCreate) -> models.Quote:
+        return self._call("POST", "/quotes", models.Quote, request)
+
+    # Leases
+
+    def create_lease(
+        self, request: models.LeaseCreate, *, idempotency_key: str | None = None
+    ) -> models.Lease:
+        return self._call("POST", "/leases", models.Lease, request, idempotency_key)
+
+    def leases(self, state: models.LeaseState | None = None) -> Iterator[models.Lease]:
+        return self._list("/leases", models.Page[models.Lease], state=state)
+
+    def lease(
+        self, lease_id: str, *, after_version: int | None = None, wait_seconds: float | None = None
+    ) -> models.Lease:
+        """Read a lease, first waiting up to `wait_seconds` for it to pass `after_version`."""
+        path = _path("leases", lease_id)
+        return self._call(
+            "GET", path, models.Lease, after_version=after_version, wait_seconds=wait_seconds
+        )
+
+    def update_lease(self, lease_id: str, request: models.LeaseUpdate) -> models.Lease:
+        return self._call("PATCH", _path("leases", lease_id), models.Lease, request)
+
+    def release_lease(self, lease_id: str) -> models.Lease:
+        return self._call("DELETE", _path("leases", lease_id), models.Lease)
+
+    def report(self, lease_id: str, request: models.LeaseReport) -> models.Lease:
+        return self._call("POST", _path("leases", lease_id, "reports"), models.Lease, request)
+
+    # Producers
+
+    def register_producer(self, request: models.ProducerRegister) -> models.Producer:
+        return self._call("POST", "/producers", models.Producer, request)
+
+    def producers(self) -> Iterator[models.Producer]:
+        return self._list("/producers", models.Page[models.Producer])
+
+    def producer(self, producer_id: str) -> models.Producer:
+        return self._call("GET", _path("producers", producer_id), models.Producer)
+
+    def heartbeat(self, producer_id: str, request: models.Heartbeat) -> models.Producer:
+        """A lost producer becomes active again, with no grants. One that has left gets a 409."""
+        path = _path("producers", producer_id, "heartbeat")
+        return self._call("POST", path, models.Producer, request)
+
+    def assignments(
+        self,
+        producer_id: str,
+        *,
+        after_version: int | None = None,
+        wait_seconds: float | None = None,
+    ) -> models.Assignments:
+        """The grants to serve, first waiting up to `wait_seconds` for a newer version."""
+        path = _path("producers", producer_id, "grants")
+        return self._call(
+            "GET", path, models.Assignments, after_version=after_version, wait_seconds=wait_seconds
+        )
+
+    def drain_producer(self, producer_id: str, request: models.ProducerDrain) -> models.Producer:
+        """Sell nothing more there, and put every leased slab under notice."""
+        return self._call("POST", _path("producers", producer_id, "drain"), models.Producer, request)
+
+    def remove_producer(self, producer_id: str) -> models.Producer:
+        return self._call("DELETE", _path("producers", producer_id), models.Producer)
+
+
+def _path(collection: str, item_id: str, *rest: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_]{1,32}", item_id):
+        raise InvalidInput(f"{item_id!r} is not the id of one of the {collection}")
+    return "/".join(["", collection, item_id, *rest])

@@ -1,0 +1,51 @@
+"""What all requests and replies share."""
+
+from typing import Annotated, Generic, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+MAX_SLABS = 16_384
+MAX_TERM_SECONDS = 30 * 86_400
+MAX_WAIT_SECONDS = 60
+MAX_AMOUNT_NANOUSD = 10**17
+
+Kind = Literal["slabs"]
+Tier = Literal["tcp"]
+
+Id = Annotated[str, Field(pattern=r"^[A-Za-z0-9_]{1,32}$")]
+Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f]+$")]
+Zone = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$")]
+Bytes = Annotated[int, Field(ge=0, le=1 << 60)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Nanousd = Annotated[int, Field(ge=0, le=MAX_AMOUNT_NANOUSD)]
+SlabId = Annotated[int, Field(ge=0, lt=1 << 31)]
+
+Item = TypeVar("Item")
+
+
+class Request(BaseModel):
+    """A misspelt field must not be silently ignored."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class Reply(BaseModel):
+    """Unknown fields are ignored, so that an older client can talk to a newer broker."""
+
+
+class Page(Reply, Generic[Item]):
+    """Pass the last item's `id` as `starting_after` for the next page."""
+
+    data: list[Item]
+    has_more: bool
+
+
+class Problem(Reply):
+    """An RFC 9457 error."""
+
+    type: str = "about:blank"
+    title: str
+    status: int
+    detail: str
+    code: str = Field(description="A stable name for the failure, such as `no_capacity`.")
+    constraint: str | None = Field(None, description="What kept a lease from being placed.")

@@ -1,0 +1,163 @@
+"""Leases, the grants that fill them, and what happens to both."""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from memtrade_protocol.models.common import (
+    MAX_SLABS,
+    MAX_TERM_SECONDS,
+    Bytes,
+    Fraction,
+    Id,
+    Kind,
+    Name,
+    Nanousd,
+    Reply,
+    Request,
+    SlabId,
+    Tier,
+    Zone,
+)
+
+ANY_ZONE = "any"
+
+LeaseState = Literal["pending", "active", "ended"]
+SlabCount = Annotated[int, Field(ge=1, le=MAX_SLABS)]
+TermSeconds = Annotated[float, Field(ge=1, le=MAX_TERM_SECONDS)]
+Weight = Annotated[float, Field(ge=0, le=1000)]
+
+
+class Weights(Request):
+    """How much each quality of a producer counts in placement. Only the ratios matter."""
+
+    free_slabs: Weight = 1
+    availability: Weight = 1
+    bandwidth: Weight = 1
+    cpu: Weight = 1
+    latency: Weight = 1
+    reputation: Weight = 1
+
+
+class LeaseCreate(Request):
+    slabs: SlabCount
+    duration_seconds: TermSeconds
+    min_slabs: SlabCount | None = Field(None, description="Accept this few. Default: all.")
+    name: Name | None = None
+    kind: Kind = "slabs"
+    tier: Tier | None = None
+    zone: Zone | None = Field(
+        None, description="Default: the market's only zone. `any` lifts the constraint."
+    )
+    risk: Fraction | None = Field(None, gt=0, description="Tightens the market's risk.")
+    spread: int = Field(1, ge=1, le=256, description="The fewest distinct machines to use.")
+    max_price_nanousd_per_gib_hour: Nanousd | None = None
+    max_latency_ms: float | None = Field(None, gt=0, le=60_000)
+    bandwidth_bytes_per_second: Bytes | None = Field(
+        None, gt=0, description="Reserved for the lease and enforced, split over its grants."
+    )
+    weights: Weights = Weights()
+    auto_renew: bool = Field(False, description="The broker renews it until it is released.")
+    queue_seconds: float = Field(0, ge=0, le=86_400, description="How long to wait for supply.")
+
+    @model_validator(mode="after")
+    def _fits_in_slabs(self) -> Self:
+        if (self.min_slabs or 0) > self.slabs:
+            raise ValueError("min_slabs cannot exceed slabs")
+        if self.spread > self.slabs:
+            raise ValueError("spread cannot exceed slabs: each machine gives at least one")
+        return self
+
+
+class GrantSlabs(Request):
+    grant_id: Id
+    slab_ids: list[SlabId] = Field(max_length=MAX_SLABS)
+
+
+class LeaseUpdate(Request):
+    """Fields that are left out stay as they are."""
+
+    slabs: SlabCount | None = Field(None, description="Resize.")
+    release: list[GrantSlabs] = Field(
+        [], max_length=MAX_SLABS, description="When shrinking, the slabs to give up first."
+    )
+    duration_seconds: TermSeconds | None = Field(
+        None, description="Renew: start a new term of this length now, at the current price."
+    )
+    max_price_nanousd_per_gib_hour: Nanousd | None = None
+    auto_renew: bool | None = None
+
+
+class Revocation(Request):
+    slab_id: SlabId
+    in_seconds: float = Field(
+        ge=-MAX_TERM_SECONDS,
+        le=MAX_TERM_SECONDS,
+        description="Until the slab goes; zero or less if it went that long ago.",
+    )
+
+
+class Grant(Reply):
+    """One producer's part of a lease. Slab ids only rise within a grant and are never reused."""
+
+    id: str
+    producer_id: str
+    zone: str
+    address: str = Field(description="`host:port` of the producer's slab server.")
+    secret: str | None = Field(repr=False, description="Hex. Only the lease's owner sees it.")
+    slabs: int = Field(description="Placed here, acknowledged or not, less those under notice.")
+    slab_ids: list[int] = Field(description="Usable now, including those under notice.")
+    revocations: list[Revocation] = Field(description="The slabs under notice.")
+    price_nanousd_per_gib_hour: int
+    bandwidth_bytes_per_second: int | None
+
+
+class Lease(Reply):
+    id: str
+    account_id: str
+    name: str | None
+    state: LeaseState
+    end_reason: str | None
+    version: int = Field(description="Rises with each change; see `after_version`.")
+    kind: str
+    zone: str
+    slabs: int
+    min_slabs: int
+    granted_slabs: int = Field(description="The sum of the grants' `slabs`.")
+    grants: list[Grant] = Field(description="The live grants.")
+    duration_seconds: float
+    expires_in_seconds: float | None = Field(description="None unless the lease is active.")
+    auto_renew: bool
+    price_nanousd_per_gib_hour: int
+    max_price_nanousd_per_gib_hour: int | None
+    held_nanousd: int
+    spent_nanousd: int
+    created_at: datetime
+    ended_at: datetime | None
+
+
+class LatencyReport(Request):
+    grant_id: Id
+    round_trip_ms: float = Field(gt=0, le=60_000)
+
+
+class FailureReport(Request):
+    """Ends the grant, and with it the consumer's access. An ended grant is ignored."""
+
+    grant_id: Id
+    reason: Literal["unreachable", "corrupt"]
+
+
+class LeaseReport(Request):
+    latencies: list[LatencyReport] = Field([], max_length=MAX_SLABS)
+    failures: list[FailureReport] = Field([], max_length=MAX_SLABS)
+
+
+class Event(Reply):
+    id: int
+    type: str = Field(description="Such as `lease.renewed` or `grant.revoked`.")
+    lease_id: str | None
+    producer_id: str | None
+    data: dict[str, Any]
+    created_at: datetime

@@ -1,0 +1,98 @@
+"""Producers: what they report, and the grants that they are asked to serve."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import Field
+
+from memtrade_protocol.models.common import (
+    MAX_SLABS,
+    Bytes,
+    Fraction,
+    Id,
+    Name,
+    Reply,
+    Request,
+    SlabId,
+    Zone,
+)
+from memtrade_protocol.models.leases import Revocation
+
+ProducerState = Literal["active", "draining", "lost", "left"]
+
+
+class ProducerRegister(Request):
+    id: Id | None = Field(
+        None, description="Resume this identity. Its earlier grants end: their memory is gone."
+    )
+    name: Name
+    zone: Zone | None = Field(None, description="Default: the market's default zone.")
+    address: str = Field(max_length=64, description="`IP:port` or `[IPv6]:port` for consumers.")
+
+
+class GrantStatus(Request):
+    grant_id: Id
+    slab_ids: list[SlabId] = Field(
+        max_length=MAX_SLABS, description="Being served. Listing a slab acknowledges it."
+    )
+    revocations: list[Revocation] = Field(
+        [],
+        max_length=MAX_SLABS,
+        description="Under notice, taken back or refused; repeated until no longer assigned.",
+    )
+
+
+class Heartbeat(Request):
+    """The whole state each time, so that a lost or repeated heartbeat does no harm."""
+
+    capacity_bytes: Bytes = Field(description="The machine's memory, or its container's limit.")
+    owner_bytes: Bytes = Field(description="What the owner uses, our own stores left out.")
+    resident_bytes: Bytes = Field(0, description="What the leased slabs occupy.")
+    lendable_slabs: int = Field(
+        ge=0, le=1 << 20, description="All that it can lend now, leased slabs included."
+    )
+    cpu_idle: Fraction = 1
+    bandwidth_bytes_per_second: Bytes = Field(description="The cap for all leases together.")
+    traffic_bytes_per_second: Bytes = 0
+    grants: list[GrantStatus] = Field([], max_length=MAX_SLABS)
+
+
+class ProducerDrain(Request):
+    notice_seconds: float = Field(30, ge=0, le=86_400, description="Time to move data away.")
+
+
+class Producer(Reply):
+    id: str
+    account_id: str
+    name: str
+    zone: str
+    address: str
+    state: ProducerState
+    heartbeat_seconds: float = Field(description="How often the broker wants to hear from it.")
+    capacity_bytes: int
+    lendable_slabs: int
+    leased_slabs: int
+    free_slabs: int = Field(description="What the broker would still sell.")
+    reputation: float
+    earned_nanousd: int
+    last_heartbeat_at: datetime | None
+    created_at: datetime
+
+
+class Assignment(Reply):
+    grant_id: str
+    lease_id: str
+    account_id: str
+    secret: str = Field(repr=False, description="Hex.")
+    slab_ids: list[int] = Field(description="Acknowledged or not, including those under notice.")
+    revocations: list[Revocation]
+    expires_in_seconds: float
+    bandwidth_bytes_per_second: int | None
+
+
+class Assignments(Reply):
+    """Every grant that should exist on one producer."""
+
+    version: int
+    state: ProducerState
+    grants: list[Assignment]

@@ -1,0 +1,89 @@
+"""Settings from flags, then `MEMTRADE_*` variables, then a TOML file."""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from pydantic import SecretStr, ValidationError
+from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
+
+from memtrade_protocol.errors import InvalidInput
+from memtrade_protocol.text import decode_text
+
+SECTIONS = ("broker", "producer")
+
+
+class Settings(BaseSettings):
+    """What every side needs. A subclass adds its own fields and names its table in the file."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="MEMTRADE_", env_ignore_empty=True, frozen=True, validate_default=False
+    )
+    section: ClassVar[str | None] = None
+
+    url: str | None = None
+    token: SecretStr | None = None
+    zone: str | None = None
+
+    @classmethod
+    def load(cls, config: Path | None = None, /, **flags: Any) -> Self:
+        """Merge the three sources. A flag that is None was not given."""
+        path = config or _find_config()
+        given = {name: value for name, value in flags.items() if value is not None}
+        from_file = cls._read(path) if path else {}
+        try:
+            from_environment = EnvSettingsSource(cls)()
+            return cls(**(from_file | from_environment | given))
+        except SettingsError as error:
+            raise InvalidInput(f"{error}; check its MEMTRADE_ variable") from error
+        except ValidationError as error:
+            raise InvalidInput(f"bad setting: {describe(error)}") from error
+
+    @classmethod
+    def _read(cls, path: Path) -> dict[str, Any]:
+        try:
+            document = _with_plain_keys(tomllib.loads(decode_text(path.read_bytes())))
+        except OSError as error:
+            raise InvalidInput(f"cannot read {path}: {error.strerror}") from error
+        except tomllib.TOMLDecodeError as error:
+            raise InvalidInput(f"{path} is not valid TOML: {error}") from error
+        _refuse_unknown(document, [*Settings.model_fields, *SECTIONS], str(path))
+        shared = {name: value for name, value in document.items() if name not in SECTIONS}
+        table = document.get(cls.section or "", {})
+        if not isinstance(table, dict):
+            raise InvalidInput(f"{path}: write {cls.section} as a table, [{cls.section}]")
+        own = _with_plain_keys(table)
+        _refuse_unknown(own, cls.model_fields, f"{path}, [{cls.section}]")
+        return shared | own
+
+
+def describe(error: ValidationError) -> str:
+    """One line that names each bad field and never repeats its value, which may be a secret."""
+    return "; ".join(
+        ": ".join(filter(None, [".".join(map(str, fault["loc"])), fault["msg"]]))
+        for fault in error.errors()
+    ).replace("Value error, ", "")
+
+
+def _find_config() -> Path | None:
+    if named := os.environ.get("MEMTRADE_CONFIG"):
+        return Path(named).expanduser()
+    home = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+    usual = [home / "memtrade/config.toml", Path("/etc/memtrade/config.toml")]
+    return next((path for path in usual if os.access(path, os.R_OK)), None)
+
+
+def _with_plain_keys(table: dict[str, Any]) -> dict[str, Any]:
+    return {name.lower().replace("-", "_"): value for name, value in table.items()}
+
+
+def _refuse_unknown(names: Iterable[str], known: Iterable[str], where: str) -> None:
+    choices = sorted(known)
+    for name in names:
+        if name not in choices:
+            close = difflib.get_close_matches(name, choices, n=1)
+            hint = f"did you mean {close[0]}?" if close else f"it takes {', '.join(choices)}"
+            raise InvalidInput(f"{where}: unknown setting {name!r}; {hint}")

@@ -1,0 +1,144 @@
+//! Both ends prove that they hold the grant's secret, which never crosses the wire.
+//!
+//! ```text
+//! consumer -> Preamble, Hello        producer -> Preamble, challenge
+//! consumer -> proof                  producer -> Welcome
+//! ```
+//!
+//! The preamble never changes, so any two versions can tell that they differ. A producer sends a
+//! challenge even for an unknown grant, so that strangers learn nothing about which grants exist.
+
+use ring::hmac;
+use ring::rand::{SecureRandom, SystemRandom};
+
+use crate::{VERSION, WireError, field};
+
+const MAGIC: [u8; 6] = *b"MTSLAB";
+
+pub const PREAMBLE_BYTES: usize = 8;
+pub const GRANT_ID_BYTES: usize = 32;
+pub const NONCE_BYTES: usize = 32;
+pub const PROOF_BYTES: usize = 32;
+
+pub type Nonce = [u8; NONCE_BYTES];
+pub type Proof = [u8; PROOF_BYTES];
+
+pub fn preamble() -> [u8; PREAMBLE_BYTES] {
+    field(&[&MAGIC[..], &VERSION.to_le_bytes()].concat(), 0)
+}
+
+pub fn check_preamble(bytes: &[u8; PREAMBLE_BYTES]) -> Result<(), WireError> {
+    if field(bytes, 0) != MAGIC {
+        return Err(WireError::NotMemtrade);
+    }
+    match u16::from_le_bytes(field(bytes, 6)) {
+        VERSION => Ok(()),
+        other => Err(WireError::Version(other)),
+    }
+}
+
+/// Bytes straight from the kernel, so a forked child never repeats its parent's.
+pub fn random_bytes<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    SystemRandom::new().fill(&mut bytes).expect("the kernel supplies random bytes");
+    bytes
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Hello {
+    /// At most [`GRANT_ID_BYTES`] long.
+    pub grant_id: String,
+    /// Once a connection is accepted, the grant's connections of lower epochs may no longer write.
+    /// That keeps a write stuck in an abandoned connection from landing on top of a newer one.
+    pub write_epoch: u64,
+    pub nonce: Nonce,
+}
+
+impl Hello {
+    pub const BYTES: usize = GRANT_ID_BYTES + 8 + NONCE_BYTES;
+
+    pub fn encode(&self) -> [u8; Self::BYTES] {
+        let mut grant_id = self.grant_id.as_bytes().to_vec();
+        grant_id.resize(GRANT_ID_BYTES, 0);
+        field(&[&grant_id[..], &self.write_epoch.to_le_bytes(), &self.nonce].concat(), 0)
+    }
+
+    pub fn decode(bytes: &[u8; Self::BYTES]) -> Result<Self, WireError> {
+        let grant_id = std::str::from_utf8(&bytes[..GRANT_ID_BYTES])
+            .map_err(|_| WireError::Malformed("the grant id is not text"))?;
+        Ok(Self {
+            grant_id: grant_id.trim_end_matches('\0').to_owned(),
+            write_epoch: u64::from_le_bytes(field(bytes, GRANT_ID_BYTES)),
+            nonce: field(bytes, GRANT_ID_BYTES + 8),
+        })
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Welcome {
+    /// `incarnation` is drawn when the producer creates the grant. A consumer that sees it change
+    /// knows that what it wrote is gone.
+    Accepted { incarnation: u64, proof: Proof },
+    /// The grant is unknown or has ended, or the proof is wrong.
+    Refused,
+    /// The grant has too many connections open.
+    Busy,
+}
+
+impl Welcome {
+    pub const BYTES: usize = 1 + 8 + PROOF_BYTES;
+
+    pub fn encode(&self) -> [u8; Self::BYTES] {
+        let (status, incarnation, proof) = match *self {
+            Self::Accepted { incarnation, proof } => (0, incarnation, proof),
+            Self::Refused => (1, 0, Proof::default()),
+            Self::Busy => (2, 0, Proof::default()),
+        };
+        field(&[&[status][..], &incarnation.to_le_bytes(), &proof].concat(), 0)
+    }
+
+    pub fn decode(bytes: &[u8; Self::BYTES]) -> Result<Self, WireError> {
+        match bytes[0] {
+            0 => Ok(Self::Accepted {
+                incarnation: u64::from_le_bytes(field(bytes, 1)),
+                proof: field(bytes, 9),
+            }),
+            1 => Ok(Self::Refused),
+            2 => Ok(Self::Busy),
+            _ => Err(WireError::Malformed("unknown welcome")),
+        }
+    }
+}
+
+/// Whose proof it is, so that one side's cannot be played back as the other's.
+#[derive(Debug, Clone, Copy)]
+pub enum Prover {
+    Consumer,
+    Producer { incarnation: u64 },
+}
+
+/// HMAC-SHA-256, under the grant's secret, of all that the handshake has carried.
+pub fn prove(secret: &[u8], prover: Prover, hello: &Hello, challenge: &Nonce) -> Proof {
+    let key = hmac::Key::new(hmac::HMAC_SHA256, secret);
+    field(hmac::sign(&key, &transcript(prover, hello, challenge)).as_ref(), 0)
+}
+
+/// Compares in constant time.
+pub fn verify(
+    secret: &[u8],
+    prover: Prover,
+    hello: &Hello,
+    challenge: &Nonce,
+    proof: &Proof,
+) -> bool {
+    let key = hmac::Key::new(hmac::HMAC_SHA256, secret);
+    hmac::verify(&key, &transcript(prover, hello, challenge), proof).is_ok()
+}
+
+fn transcript(prover: Prover, hello: &Hello, challenge: &Nonce) -> Vec<u8> {
+    let (label, incarnation) = match prover {
+        Prover::Consumer => (b"consumer", 0),
+        Prover::Producer { incarnation } => (b"producer", incarnation),
+    };
+    [&label[..], &preamble(), &hello.encode(), challenge, &incarnation.to_le_bytes()].concat()
+}
