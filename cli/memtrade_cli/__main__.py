@@ -1,0 +1,3 @@
+from memtrade_cli.main import main
+
+main()

@@ -1,0 +1,112 @@
+"""The `memtrade` command: picks the subcommand and turns expected failures into one line."""
+
+import importlib
+import os
+import signal
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from memtrade_protocol.errors import MemtradeError
+
+# Each name is a module of `commands`. A group has its help here; the rest are single commands.
+COMMANDS = {
+    "demo": None,
+    "up": None,
+    "price": None,
+    "quote": None,
+    "lease": "Lease memory, and renew, resize or release it.",
+    "account": "Your balance, ledger and events; for the operator, accounts, tokens and money.",
+    "broker": "Run the broker, which matches leases to producers and keeps the ledger.",
+    "producer": "Lend this machine's idle memory.",
+}
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"memtrade {version('memtrade')}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """A market for idle memory: lend it from one machine, use it on another.
+
+    Start with `memtrade demo`.
+    """
+
+
+def build_app(arguments: list[str]) -> typer.Typer:
+    """Import only the command that `arguments` name, or all of them for help and suggestions."""
+    app = typer.Typer(
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode="markdown",
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_root)
+    first = arguments[0] if arguments else ""
+    names = [] if first == "--version" else [first] if first in COMMANDS else list(COMMANDS)
+    for name in names:
+        commands = importlib.import_module(f"memtrade_cli.commands.{name}").app
+        if summary := COMMANDS[name]:
+            app.add_typer(commands, name=name, help=summary)
+        else:
+            app.add_typer(commands)
+    return app
+
+
+def _fail(message: str, status: int = 1) -> NoReturn:
+    from memtrade_cli.output import print_error
+
+    print_error(message)
+    sys.exit(status)
+
+
+def _fail_on_usage(error: typer.TyperException) -> NoReturn:
+    message = error.format_message().strip()
+    if not message:  # A group that was given no arguments has already printed its help.
+        sys.exit(error.exit_code)
+    if context := getattr(error, "ctx", None):
+        message = f"{message.rstrip('.')} (see `{context.command_path} --help`)"
+    _fail(message, error.exit_code)
+
+
+def main() -> None:
+    arguments = sys.argv[1:] or ["--help"]
+    try:
+        status = build_app(arguments)(arguments, prog_name="memtrade", standalone_mode=False)
+        sys.stdout.flush()
+    except typer.TyperException as error:
+        _fail_on_usage(error)
+    except MemtradeError as error:
+        _fail(str(error))
+    except (KeyboardInterrupt, typer.Abort):
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:
+        # The reader left, as `head` does. Python would complain again as it flushes on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
+    except OSError as error:
+        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except Exception as error:
+        _fail_if_invalid(error)
+        raise
+    sys.exit(status if isinstance(status, int) else 0)
+
+
+def _fail_if_invalid(error: Exception) -> None:
+    """A request model that refuses its flags is bad input. Pydantic is slow to import up front."""
+    from pydantic import ValidationError
+
+    from memtrade_protocol.settings import describe
+
+    if isinstance(error, ValidationError):
+        _fail(describe(error))
