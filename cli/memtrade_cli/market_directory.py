@@ -1,0 +1,73 @@
+"""The files of a local market: what resumes it, what describes it, and the lock on both."""
+
+import fcntl
+import os
+import tempfile
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from memtrade_protocol.errors import InvalidInput
+
+
+class SavedMarket(BaseModel):
+    """The broker keeps only hashes of tokens, so resuming needs this copy of them."""
+
+    operator_token: str
+    database: str | None = None
+    port: int = 0
+    consumer_token: str = ""
+    producer_tokens: list[str] = []
+
+
+class MarketDirectory:
+    def __init__(self, path: Path) -> None:
+        self.path = path.expanduser().resolve()
+        self.logs = self.path / "logs"
+        self.description = self.path / "market.json"
+        self.sqlite_file = self.path / "broker.db"
+        self._saved = self.path / "resume.json"
+
+    def lock(self) -> None:
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.logs.mkdir(mode=0o700, exist_ok=True)
+            self._lock = os.open(self.path, os.O_RDONLY)
+        except OSError as error:
+            raise InvalidInput(
+                f"cannot keep a market in {self.path} ({error.strerror}); choose another directory"
+            ) from error
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(self._lock)
+            raise InvalidInput(
+                f"a market is already running in {self.path}; stop it or choose another directory"
+            ) from None
+        self.description.unlink(missing_ok=True)
+
+    def unlock(self) -> None:
+        # The description exists only while the market runs, since stale pids are dangerous.
+        self.description.unlink(missing_ok=True)
+        fcntl.flock(self._lock, fcntl.LOCK_UN)  # A forked child may share the descriptor.
+        os.close(self._lock)
+
+    def load(self) -> SavedMarket | None:
+        try:
+            return SavedMarket.model_validate_json(self._saved.read_bytes())
+        except FileNotFoundError:
+            return None
+        except ValidationError as error:
+            raise InvalidInput(
+                f"{self._saved} is damaged; restore it, or start a new market in another directory"
+            ) from error
+
+    def save(self, market: SavedMarket) -> None:
+        write_private(self._saved, market.model_dump_json(indent=2))
+
+
+def write_private(path: Path, text: str) -> None:
+    """Replace `path` in one step with a file of mode 600."""
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=path.parent, delete=False) as draft:
+        draft.write(f"{text}\n")
+    Path(draft.name).replace(path)

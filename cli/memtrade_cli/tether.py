@@ -1,0 +1,28 @@
+"""`python -m memtrade_cli.tether PARENT_PID ARGUMENTS...` is `memtrade` that dies with its parent.
+
+The request to the kernel is made here, not between fork and exec, where a parent with threads
+cannot safely run Python.
+"""
+
+import ctypes
+import os
+import signal
+import sys
+
+PR_SET_PDEATHSIG = 1
+
+
+def die_with(parent_pid: int) -> None:
+    # SIGKILL, because a child that is stopped or stuck would outlive any other signal.
+    if ctypes.CDLL(None, use_errno=True).prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0) != 0:
+        raise OSError(ctypes.get_errno(), "cannot ask to be ended with the parent process")
+    if os.getppid() != parent_pid:
+        sys.exit("the parent process has already ended")
+
+
+if __name__ == "__main__":
+    die_with(int(sys.argv.pop(1)))
+
+    from memtrade_cli.main import main
+
+    main()

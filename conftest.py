@@ -1,0 +1,38 @@
+"""What every test gets: a clean environment, local markets, and no silent skips under CI."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+pytest_plugins = ["tests.support.markets"]
+
+FETCHED_SERVERS = Path(__file__).parent / ".tools/bin"
+TEST_VARIABLE_PREFIX = "MEMTRADE_TEST_"
+
+
+def pytest_configure():
+    # A developer's own settings may point at a real market, which no test may reach.
+    for name in list(os.environ):
+        if name.upper().startswith("MEMTRADE_") and not name.startswith(TEST_VARIABLE_PREFIX):
+            del os.environ[name]
+    os.environ["MEMTRADE_CONFIG"] = os.devnull
+    os.environ["PATH"] += f"{os.pathsep}{FETCHED_SERVERS}"
+
+
+def fail_skip_under_ci(report):
+    if os.environ.get("CI") == "true" and report.skipped and not hasattr(report, "wasxfail"):
+        _, _, reason = report.longrepr
+        report.outcome = "failed"
+        report.longrepr = f"{reason} (under CI=true a skip fails)"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return fail_skip_under_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return fail_skip_under_ci((yield))

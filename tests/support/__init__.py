@@ -1,0 +1,1 @@
+"""Fixtures and tools that the tests of several components share."""
