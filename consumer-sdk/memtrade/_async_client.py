@@ -1,0 +1,120 @@
+"""A consumer's connection to a market, for asyncio."""
+
+import asyncio
+from collections.abc import Coroutine, Generator
+from concurrent.futures import Future
+from typing import Any, Self, Unpack
+
+from memtrade._async_cache import AsyncCache
+from memtrade._cache import Cache
+from memtrade._client import Client
+from memtrade._options import DEFAULT_DURATION, CacheOptions, Duration, LeaseOptions, Size
+from memtrade._workers import Workers
+from memtrade_protocol import models
+
+BROKER_WORKERS = 4
+# An open can wait in the market's queue for hours, so opens have workers of their own.
+OPEN_WORKERS = 16
+
+
+class AsyncClient:
+    """`Client` with awaitable methods.
+
+    >>> async with memtrade.AsyncClient() as market, market.cache("256MiB") as cache:
+    ...     await cache.set("user:1", b"...")
+    """
+
+    def __init__(self, url: str | None = None, token: str | None = None) -> None:
+        self._client = Client(url, token)
+        self._workers = Workers(BROKER_WORKERS)
+        self._openers = Workers(OPEN_WORKERS)
+
+    @property
+    def url(self) -> str:
+        return self._client.url
+
+    def cache(
+        self, size: Size, duration: Duration = DEFAULT_DURATION, **options: Unpack[CacheOptions]
+    ) -> "OpeningCache":
+        """As `Client.cache`. Await the result, or enter it with `async with`."""
+        return OpeningCache(self._open(size, duration, options))
+
+    async def _open(self, size: Size, duration: Duration, options: CacheOptions) -> AsyncCache:
+        opening = self._openers.submit(self._client.cache, size, duration, **options)
+        try:
+            return AsyncCache(await asyncio.wrap_future(opening))
+        except asyncio.CancelledError:
+            if not opening.cancel():
+                self._openers.submit(_close_when_open, opening)
+            raise
+
+    async def price(self, zone: str | None = None) -> models.Price:
+        return await self._workers.run(self._client.price, zone)
+
+    async def quote(
+        self, size: Size, duration: Duration = DEFAULT_DURATION, **options: Unpack[LeaseOptions]
+    ) -> models.Quote:
+        return await self._workers.run(self._client.quote, size, duration, **options)
+
+    async def account(self) -> models.Account:
+        return await self._workers.run(self._client.account)
+
+    async def leases(self, state: models.LeaseState | None = None) -> list[models.Lease]:
+        return await self._workers.run(self._client.leases, state)
+
+    async def lease(self, lease_id: str) -> models.Lease:
+        return await self._workers.run(self._client.lease, lease_id)
+
+    async def events(
+        self, lease_id: str | None = None, *, starting_after: int | None = None
+    ) -> list[models.Event]:
+        return await self._workers.run(self._client.events, lease_id, starting_after=starting_after)
+
+    async def close(self) -> None:
+        """Close the client and its caches, even if this call is cancelled."""
+        closing = self._workers.submit(self._client.close)
+        self._workers.retire()
+        self._openers.retire()
+        await asyncio.shield(asyncio.wrap_future(closing))
+
+    aclose = close
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def __repr__(self) -> str:
+        return f"<AsyncClient {self.url}>"
+
+
+class OpeningCache(Coroutine[Any, Any, AsyncCache]):
+    """A coroutine, so that it can be made a task, which is also a context manager."""
+
+    def __init__(self, opening: Coroutine[Any, Any, AsyncCache]) -> None:
+        self._opening = opening
+
+    def __await__(self) -> Generator[Any, None, AsyncCache]:
+        return self._opening.__await__()
+
+    def send(self, value: Any) -> Any:
+        return self._opening.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._opening.throw(*error)
+
+    def close(self) -> None:
+        self._opening.close()
+
+    async def __aenter__(self) -> AsyncCache:
+        self._cache = await self._opening
+        return self._cache
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._cache.close()
+
+
+def _close_when_open(opening: Future[Cache]) -> None:
+    if opening.exception() is None:
+        opening.result().close()

@@ -1,0 +1,239 @@
+"""The private cache."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NoReturn, Self, TypeVar, overload
+
+from memtrade import _core
+from memtrade._handle import CORE_ERRORS, Handle
+from memtrade._memoize import Memoizer, Serializer, Signer
+from memtrade._options import Duration, Protection, Size, parse_timeout
+from memtrade._stats import CacheStats
+from memtrade._workers import Workers
+from memtrade_protocol.units import parse_duration
+
+Key = str | bytes
+Value = bytes | bytearray | memoryview
+Items = Mapping[str, Value] | Mapping[bytes, Value] | Mapping[Key, Value]
+Pairs = Iterable[tuple[Key, Value]]
+Default = TypeVar("Default")
+
+ASYNC_READERS = 8
+
+_NUMBER = (int, float)
+
+
+class Cache:
+    """Bytes by key in leased memory. A read gives the latest value or a miss.
+
+    Open one with `Client.cache`. It is safe to share between threads.
+
+    >>> cache.set("user:1", b"...", ttl="10m")
+    True
+    >>> cache.get_many(["user:1", "user:2"])
+    [b'...', None]
+    """
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+        self._signer = Signer()
+        # For coroutines. A single writer keeps their writes in the order in which they were
+        # made, so a cancelled one that is still running cannot land on top of a later one.
+        self._readers = Workers(ASYNC_READERS)
+        self._writer = Workers(1)
+
+    # `get` and `set` take microseconds, so they call the core themselves. They hold no lambda
+    # either: a closure would slow down every call, not only those that reach it.
+
+    @overload
+    def get(self, key: Key, *, timeout: Duration | None = None) -> bytes | None: ...
+    @overload
+    def get(
+        self, key: Key, default: Default, *, timeout: Duration | None = None
+    ) -> bytes | Default: ...
+    def get(self, key: Key, default: Any = None, *, timeout: Duration | None = None) -> Any:
+        """The value, or `default` for a miss. A failing producer is a miss, not an error."""
+        if timeout is not None:
+            timeout = parse_timeout(timeout)
+        try:
+            value = self._handle.core.get(key, timeout)
+        except CORE_ERRORS as error:
+            value = self._recover(error, None, _core.Cache.get, key, timeout)
+        return default if value is None else value
+
+    def set(
+        self,
+        key: Key,
+        value: Value,
+        ttl: Duration | None = None,
+        *,
+        timeout: Duration | None = None,
+    ) -> bool:
+        """Store a value, evicting others if need be. If it returns False, the key is now unset."""
+        if ttl is not None and not isinstance(ttl, _NUMBER):
+            ttl = parse_duration(ttl)
+        if timeout is not None:
+            timeout = parse_timeout(timeout)
+        try:
+            return self._handle.core.set(key, value, ttl, timeout)
+        except CORE_ERRORS as error:
+            return bool(self._recover(error, False, _core.Cache.set, key, value, ttl, timeout))
+
+    def _recover(
+        self, error: Exception, failed: Any, method: Callable[..., Any], *args: Any
+    ) -> Any:
+        return self._handle.recover(error, lambda core: method(core, *args), lambda: failed)
+
+    def delete(self, key: Key) -> bool:
+        """Remove a key, and say whether it was there."""
+        return self._handle.call(lambda core: core.delete(key), bool)
+
+    def get_many(
+        self, keys: Iterable[Key], *, timeout: Duration | None = None
+    ) -> list[bytes | None]:
+        """The values in the order asked, with None for each miss."""
+        asked, seconds = list_keys(keys), _timeout_seconds(timeout)
+        return self._handle.call(
+            lambda core: core.get_many(asked, seconds), lambda: [None] * len(asked)
+        )
+
+    def set_many(
+        self, items: Items | Pairs, ttl: Duration | None = None, *, timeout: Duration | None = None
+    ) -> int:
+        """Store a mapping or (key, value) pairs, and return how many were stored."""
+        pairs, lifetime, seconds = list_pairs(items), ttl_seconds(ttl), _timeout_seconds(timeout)
+        return self._handle.call(lambda core: core.set_many(pairs, lifetime, seconds), int)
+
+    def delete_many(self, keys: Iterable[Key]) -> int:
+        """Remove keys, and return how many were there."""
+        asked = list_keys(keys)
+        return self._handle.call(lambda core: sum(map(core.delete, asked)), int)
+
+    def get_or_set(
+        self,
+        key: Key,
+        compute: Value | Callable[[], Value],
+        ttl: Duration | None = None,
+        *,
+        timeout: Duration | None = None,
+    ) -> bytes:
+        """The cached value or, after a miss, `compute()`, which is stored for next time."""
+        if (cached := self.get(key, timeout=timeout)) is not None:
+            return cached
+        value = compute() if callable(compute) else compute
+        self.set(key, value, ttl, timeout=timeout)
+        return bytes(value)
+
+    def clear(self) -> None:
+        """Remove every key. The lease stays."""
+        self._handle.call(_core.Cache.clear, lambda: None)
+
+    def keys(self) -> Iterator[Key]:
+        """The keys as they were last written, in no particular order."""
+        keys, cursor = self._scan(None)
+        yield from keys
+        while cursor is not None:
+            keys, cursor = self._scan(cursor)
+            yield from keys
+
+    def _scan(self, cursor: int | None) -> tuple[list[Key], int | None]:
+        return self._handle.call(lambda core: core.scan(cursor), lambda: ([], None))
+
+    def sync(self, timeout: Duration | None = None) -> bool:
+        """Wait for earlier writes to reach their producers, and say whether they all did."""
+        seconds = _timeout_seconds(timeout)
+        return self._handle.call(lambda core: core.sync(seconds), bool)
+
+    def resize(self, size: Size) -> None:
+        """Grow or shrink the lease. Before shrinking, entries move to the slabs that stay."""
+        self._handle.resize(size)
+
+    def stats(self) -> CacheStats:
+        counts = self._handle.call(_core.Cache.stats)
+        return CacheStats(**{name: counts[name] for name in CacheStats.__dataclass_fields__})
+
+    def memoize(
+        self,
+        ttl: Duration | None = None,
+        *,
+        key: Callable[..., object] | None = None,
+        serializer: Serializer | None = None,
+    ) -> Memoizer:
+        """A decorator that caches the results of a function or a coroutine function.
+
+        `key` takes the function's arguments and returns what identifies a call. `serializer` has
+        `dumps` and `loads`, as `json` does; the default is `pickle`.
+
+        >>> @cache.memoize(ttl="5m")
+        ... def profile(user_id): ...
+        >>> profile.invalidate(7)
+        """
+        if callable(ttl):
+            raise TypeError("write @cache.memoize() with its parentheses")
+        return Memoizer(self, self._signer, ttl_seconds(ttl), key, serializer)
+
+    @property
+    def lease_id(self) -> str:
+        """It changes if the lease expires during an outage and the cache takes another."""
+        return self._handle.call(lambda core: core.lease_id)
+
+    @property
+    def protection(self) -> Protection:
+        return self._handle.plan.protection
+
+    @property
+    def closed(self) -> bool:
+        return self._handle.closed
+
+    def export_key(self) -> bytes:
+        """The AES-256 key that seals the values, for an audit of what producers hold."""
+        return self._handle.call(_core.Cache.export_key)
+
+    def close(self) -> None:
+        """Release the lease. If the broker cannot be reached, the lease runs out by itself."""
+        self._handle.close()
+        self._readers.retire()
+        self._writer.retire()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Iterator[Key]:
+        return self.keys()
+
+    def __contains__(self, key: Key) -> bool:
+        return self._handle.call(lambda core: core.contains(key), bool)
+
+    def __len__(self) -> int:
+        return self._handle.call(_core.Cache.count, int)
+
+    def __bool__(self) -> bool:
+        # Otherwise `if cache:` would skip an empty cache, and nothing would ever fill it.
+        return True
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a cache cannot be copied or sent to another process; open one there")
+
+    def __repr__(self) -> str:
+        state = "closed" if self.closed else f"slabs={self._handle.plan.request.slabs}"
+        return f"<Cache {state} protection={self.protection}>"
+
+
+def list_keys(keys: Iterable[Key]) -> list[Key]:
+    if isinstance(keys, str | bytes):
+        raise TypeError("expected several keys; put a single key in a list")
+    return list(keys)
+
+
+def list_pairs(items: Items | Pairs) -> list[tuple[Key, Value]]:
+    return list(items.items() if isinstance(items, Mapping) else items)
+
+
+def ttl_seconds(ttl: Duration | None) -> float | None:
+    return ttl if ttl is None or isinstance(ttl, _NUMBER) else parse_duration(ttl)
+
+
+def _timeout_seconds(timeout: Duration | None) -> float | None:
+    return None if timeout is None else parse_timeout(timeout)

@@ -1,0 +1,106 @@
+"""A consumer's connection to a market."""
+
+import weakref
+from typing import Self, Unpack
+
+from memtrade._cache import Cache
+from memtrade._handle import Handle
+from memtrade._options import (
+    DEFAULT_DURATION,
+    CacheOptions,
+    Duration,
+    LeaseOptions,
+    Size,
+    lease_request,
+    plan_cache,
+)
+from memtrade_protocol import models
+from memtrade_protocol.client import BrokerClient
+from memtrade_protocol.errors import MemtradeError
+from memtrade_protocol.settings import Settings
+
+
+class Client:
+    """Opens caches, and reads prices and the account. Closing it closes its caches.
+
+    `url` and `token` default to `MEMTRADE_URL` and `MEMTRADE_TOKEN`, then to the settings file.
+
+    >>> with memtrade.Client() as market:
+    ...     cache = market.cache("1GiB", max_price="$0.002")
+    """
+
+    def __init__(self, url: str | None = None, token: str | None = None) -> None:
+        self._zone = Settings.load().zone
+        self._broker = BrokerClient(url, token)
+        # Weak, so that a cache which the program drops is released at once.
+        self._caches: weakref.WeakValueDictionary[int, Cache] = weakref.WeakValueDictionary()
+        self._closed = False
+        weakref.finalize(self, self._broker.close)
+
+    @property
+    def url(self) -> str:
+        return self._broker.url
+
+    def cache(
+        self, size: Size, duration: Duration = DEFAULT_DURATION, **options: Unpack[CacheOptions]
+    ) -> Cache:
+        """Lease `size`, rounded up to 64 MiB slabs, and renew it every half `duration`.
+
+        Of the cache: `protection`, `timeout`, `transport`, `local`. Of its placement: `name`,
+        `zone`, `min_size`, `spread`, `max_price` (dollars per GiB-hour), `max_latency`,
+        `bandwidth`, `weights`, `risk`, `queue`.
+        """
+        plan = plan_cache(size, duration, options, self._zone)
+        cache = Cache(Handle(self.url, self._open_broker().token, plan))
+        self._caches[id(cache)] = cache
+        if self._closed:  # By another thread, while this one waited for its lease.
+            cache.close()
+            self._open_broker()
+        return cache
+
+    def price(self, zone: str | None = None) -> models.Price:
+        """The price and the supply in a zone now."""
+        return self._open_broker().price(zone or self._zone)
+
+    def quote(
+        self, size: Size, duration: Duration = DEFAULT_DURATION, **options: Unpack[LeaseOptions]
+    ) -> models.Quote:
+        """What one term of such a lease would cost, and whether it could be placed now."""
+        return self._open_broker().quote(lease_request(size, duration, options, self._zone))
+
+    def account(self) -> models.Account:
+        return self._open_broker().account()
+
+    def leases(self, state: models.LeaseState | None = None) -> list[models.Lease]:
+        """The account's leases, including those of other processes."""
+        return list(self._open_broker().leases(state))
+
+    def lease(self, lease_id: str) -> models.Lease:
+        return self._open_broker().lease(lease_id)
+
+    def events(
+        self, lease_id: str | None = None, *, starting_after: int | None = None
+    ) -> list[models.Event]:
+        """What has happened to the account's leases, or to one of them."""
+        return list(self._open_broker().events(lease_id=lease_id, starting_after=starting_after))
+
+    def close(self) -> None:
+        self._closed = True
+        for reference in self._caches.valuerefs():
+            if (cache := reference()) is not None:
+                cache.close()
+        self._broker.close()
+
+    def _open_broker(self) -> BrokerClient:
+        if self._closed:
+            raise MemtradeError("this client is closed; make another")
+        return self._broker
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Client {self.url}>"
