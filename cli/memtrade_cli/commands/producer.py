@@ -1,0 +1,170 @@
+"""`memtrade producer`: run the agent, and talk to a running one."""
+
+import logging
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from memtrade_cli.output import (
+    ConfigOption,
+    JsonOption,
+    TokenOption,
+    UrlOption,
+    print_json,
+    print_report,
+)
+from memtrade_protocol.errors import InvalidInput
+from memtrade_protocol.units import (
+    SLAB_BYTES,
+    format_duration,
+    format_size,
+    format_usd,
+    parse_duration,
+    parse_size,
+)
+
+app = typer.Typer(no_args_is_help=True)
+
+
+def _option(metavar: str, meaning: str) -> Any:
+    return typer.Option(metavar=metavar, help=meaning, show_default=False)
+
+
+StateDirOption = Annotated[
+    Path | None, _option("DIR", "The agent's own. Default: ~/.local/state/memtrade/producer.")
+]
+NoticeOption = Annotated[
+    str | None,
+    _option("DURATION", "Time for consumers to move their data; 0 is now. Default: the agent's."),
+]
+
+
+@app.command()
+def run(
+    lend: Annotated[str | None, _option("SIZE", "The most to lend. Default: all spare.")] = None,
+    headroom: Annotated[
+        str | None, _option("SIZE", "Kept free for you. Default: a tenth, at least 256MiB.")
+    ] = None,
+    listen: Annotated[
+        str | None, _option("HOST:PORT", "For consumers; port 0 picks one. Default: 0.0.0.0:8471.")
+    ] = None,
+    advertise: Annotated[
+        str | None, _option("HOST[:PORT]", "Where consumers connect, if not the same.")
+    ] = None,
+    bandwidth: Annotated[
+        str | None, _option("RATE", "The cap for all leases together. Default: 100Gbit/s.")
+    ] = None,
+    name: Annotated[str | None, _option("TEXT", "Default: the host name.")] = None,
+    zone: Annotated[str | None, _option("TEXT", "Default: the market's own.")] = None,
+    notice: Annotated[
+        str | None, _option("DURATION", "Given to consumers when there is time. Default: 10s.")
+    ] = None,
+    state_dir: StateDirOption = None,
+    kernel_root: Annotated[
+        Path | None, _option("DIR", "Where proc/ and sys/ are. Default: /.")
+    ] = None,
+    url: UrlOption = None,
+    token: TokenOption = None,
+    config: ConfigOption = None,
+) -> None:
+    """Lend spare memory until stopped."""
+    from memtrade_producer import agent
+    from memtrade_producer.settings import ProducerSettings
+
+    settings = ProducerSettings.load(
+        config,
+        lend=lend,
+        headroom=headroom,
+        listen=listen,
+        advertise=advertise,
+        bandwidth=bandwidth,
+        name=name,
+        zone=zone,
+        notice=notice,
+        state_dir=state_dir,
+        kernel_root=kernel_root,
+        url=url,
+        token=token,
+    )
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("memtrade_producer").setLevel(logging.INFO)
+    agent.run(settings, lambda it: print(f"producer {it.id} serving on {it.address}", flush=True))
+
+
+@app.command()
+def status(
+    state_dir: StateDirOption = None, config: ConfigOption = None, as_json: JsonOption = False
+) -> None:
+    """Show what the running agent is lending."""
+    _order(state_dir, config, as_json, action="status")
+
+
+@app.command()
+def drain(
+    notice: NoticeOption = None,
+    state_dir: StateDirOption = None,
+    config: ConfigOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Take all memory back, and lend nothing more until the agent is restarted."""
+    _order(state_dir, config, as_json, action="drain", notice_seconds=_seconds(notice))
+
+
+@app.command()
+def reclaim(
+    size: Annotated[str, typer.Argument(metavar="SIZE", help="How much less to lend.")],
+    notice: NoticeOption = None,
+    period: Annotated[
+        str, typer.Option("--for", metavar="DURATION", help="How long to keep it.")
+    ] = "1h",
+    state_dir: StateDirOption = None,
+    config: ConfigOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Take memory back for a while: unleased first, then leased. Needs no broker."""
+    if not (size_bytes := parse_size(size)):
+        raise InvalidInput("that would reclaim nothing; give a size like 512MiB")
+    _order(
+        state_dir,
+        config,
+        as_json,
+        action="reclaim",
+        size_bytes=size_bytes,
+        notice_seconds=_seconds(notice),
+        for_seconds=parse_duration(period),
+    )
+
+
+def _seconds(duration: str | None) -> float | None:
+    return None if duration is None else parse_duration(duration)
+
+
+def _order(state_dir: Path | None, config: Path | None, as_json: bool, **order: Any) -> None:
+    from memtrade_producer.control import Order, ask
+    from memtrade_producer.settings import ProducerSettings
+
+    found = ask(ProducerSettings.load(config, state_dir=state_dir).state_dir, Order(**order))
+    if as_json:
+        print_json(found)
+        return
+    lending = format_size(found.lendable_slabs * SLAB_BYTES)
+    if found.reclaimed_for_seconds:
+        lending += f" (reclaimed for another {format_duration(found.reclaimed_for_seconds)})"
+    report = {
+        "State": found.state,
+        "Address": found.address,
+        "Broker": found.broker_error or found.broker_url,
+        "Memory": format_size(found.capacity_bytes),
+        "Used by you": format_size(found.owner_bytes),
+        "Headroom": format_size(found.headroom_bytes),
+        "Lending up to": lending,
+        "Leased": format_size(found.leased_slabs * SLAB_BYTES),
+        "Filled": format_size(found.resident_bytes),
+        "Under notice": format_size(found.revoking_slabs * SLAB_BYTES),
+        "Freed under pressure": format_size(found.pressure_slabs * SLAB_BYTES),
+        "Traffic": f"{format_size(found.traffic_bytes_per_second)}/s",
+        "Earned": None if found.earned_nanousd is None else format_usd(found.earned_nanousd),
+        "Processes": f"agent {found.pid}, slabd {found.slabd_pid}",
+    }
+    print_report(report, title=f"Producer {found.id or '(not registered yet)'}: {found.name}")

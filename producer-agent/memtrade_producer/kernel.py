@@ -1,0 +1,161 @@
+"""Every read of /proc and /sys. The root is a parameter, so that tests can use fake trees."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Literal
+
+from memtrade_protocol.errors import MemtradeError
+
+PoolKind = Literal["machine", "cgroup_v1", "cgroup_v2"]
+
+PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+# Version 1 writes "no limit" as a number near 2^63.
+NO_LIMIT_BYTES = 1 << 60
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Something that can run out of memory: the machine, or a cgroup that we are inside."""
+
+    kind: PoolKind
+    path: Path
+
+
+@dataclass(frozen=True)
+class Level:
+    """A pool at one moment."""
+
+    capacity_bytes: int
+    unused_bytes: int
+    """Not even used as cache."""
+    spare_bytes: int
+    """Unused, or cache that is not in active use. Negative in a cgroup above its limit."""
+    refaulted_bytes: int
+    """A counter of what was evicted and then had to be read back."""
+
+
+@dataclass(frozen=True)
+class CpuTimes:
+    idle_ticks: int
+    total_ticks: int
+
+
+class Kernel:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._proc = root / "proc"
+
+    def pools(self) -> list[Pool]:
+        """The machine, then our memory cgroup and each ancestor of it that can be seen."""
+        pools = [Pool("machine", self._proc)]
+        groups: dict[PoolKind, PurePosixPath] = {}
+        for line in _text(self._proc / "self/cgroup").splitlines():
+            controllers, _, group = line.partition(":")[2].partition(":")
+            if "memory" in controllers.split(","):
+                groups["cgroup_v1"] = PurePosixPath(group)
+            elif not controllers and group:
+                groups["cgroup_v2"] = PurePosixPath(group)
+        # Where both versions are mounted, the memory controller belongs to version 1.
+        kind: PoolKind = "cgroup_v1" if "cgroup_v1" in groups else "cgroup_v2"
+        top, inside = self._locate(kind, groups.get(kind, PurePosixPath("/")))
+        paths = [top / part for part in (inside, *inside.parents)]
+        return pools + [Pool(kind, path) for path in paths if os.access(path, os.X_OK)]
+
+    def _locate(self, kind: PoolKind, group: PurePosixPath) -> tuple[Path, PurePosixPath]:
+        """The hierarchy's mount and our path below it. A container's mount starts part way down."""
+        for line in _text(self._proc / "self/mountinfo").splitlines():
+            mount, _, source = (part.split(" ") for part in line.partition(" - "))
+            is_v1 = source[0] == "cgroup" and "memory" in source[-1].split(",")
+            if len(mount) > 4 and (is_v1 if kind == "cgroup_v1" else source[0] == "cgroup2"):
+                start, point = map(_unescape, mount[3:5])
+                if group.is_relative_to(start) and ".." not in group.relative_to(start).parts:
+                    return self._root / point.lstrip("/"), group.relative_to(start)
+        usual = self._root / "sys/fs/cgroup" / ("memory" if kind == "cgroup_v1" else "")
+        return usual, PurePosixPath("" if ".." in group.parts else str(group).lstrip("/"))
+
+    def levels(self, pools: list[Pool]) -> dict[Pool, Level]:
+        """Leaves out the cgroups that have no limit or have vanished."""
+        read = {"machine": _machine_level, "cgroup_v1": _v1_level, "cgroup_v2": _v2_level}
+        return {pool: level for pool in pools if (level := read[pool.kind](pool.path))}
+
+    def has_pressure_data(self) -> bool:
+        """With PSI switched off at boot, the file is there but cannot be read."""
+        return "total=" in _text(self._proc / "pressure/memory")
+
+    def cpu_times(self) -> CpuTimes:
+        words = _text(self._proc / "stat").partition("\n")[0].split()[1:9]
+        ticks = [int(word) for word in words if word.isdecimal()]
+        return CpuTimes(idle_ticks=sum(ticks[3:5]), total_ticks=sum(ticks))
+
+
+def _machine_level(proc: Path) -> Level:
+    sizes = {name: kib << 10 for name, kib in _counters(proc / "meminfo").items()}
+    if "MemTotal" not in sizes or "MemFree" not in sizes:
+        raise MemtradeError(f"cannot read {proc / 'meminfo'}; the agent needs Linux's /proc")
+    free_bytes = sizes["MemFree"]
+    # MemAvailable allows for the kernel's reserves, but it counts active cache.
+    available_bytes = sizes.get("MemAvailable", free_bytes + sizes.get("Active(file)", 0))
+    return Level(
+        capacity_bytes=sizes["MemTotal"],
+        unused_bytes=free_bytes,
+        spare_bytes=available_bytes - sizes.get("Active(file)", 0),
+        refaulted_bytes=_refaulted_bytes(_counters(proc / "vmstat"), ""),
+    )
+
+
+def _v1_level(path: Path) -> Level | None:
+    stat = _counters(path / "memory.stat")
+    # The hierarchical limit reveals ancestors that a container cannot see.
+    limits = [_number(path / "memory.limit_in_bytes"), stat.get("hierarchical_memory_limit")]
+    return _cgroup_level(limits, _number(path / "memory.usage_in_bytes"), stat, "total_")
+
+
+def _v2_level(path: Path) -> Level | None:
+    limits = [_number(path / "memory.max"), _number(path / "memory.high")]
+    if limits == [None, None]:
+        return None
+    stat = _counters(path / "memory.stat")
+    return _cgroup_level(limits, _number(path / "memory.current"), stat, "")
+
+
+def _cgroup_level(
+    limits: list[int | None], used_bytes: int | None, stat: dict[str, int], prefix: str
+) -> Level | None:
+    limit_bytes = min((limit for limit in limits if limit is not None), default=NO_LIMIT_BYTES)
+    if limit_bytes >= NO_LIMIT_BYTES or used_bytes is None:
+        return None
+    return Level(
+        capacity_bytes=limit_bytes,
+        unused_bytes=max(limit_bytes - used_bytes, 0),
+        spare_bytes=limit_bytes - max(used_bytes - stat.get(f"{prefix}inactive_file", 0), 0),
+        refaulted_bytes=_refaulted_bytes(stat, prefix),
+    )
+
+
+def _refaulted_bytes(counters: dict[str, int], prefix: str) -> int:
+    # Linux 5.9 split the one counter in two.
+    names = (f"{prefix}workingset_refault{suffix}" for suffix in ("", "_anon", "_file"))
+    return sum(counters.get(name, 0) for name in names) * PAGE_BYTES
+
+
+def _text(path: Path) -> str:
+    try:
+        return os.fsdecode(path.read_bytes())
+    except OSError:
+        return ""
+
+
+def _number(path: Path) -> int | None:
+    text = _text(path).strip()
+    return int(text) if text.isdecimal() else None
+
+
+def _counters(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in _text(path).splitlines())
+    return {row[0].rstrip(":"): int(row[1]) for row in rows if row[1:] and row[1].isdecimal()}
+
+
+def _unescape(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)

@@ -1,0 +1,188 @@
+"""The calls out to the broker: registering, heartbeats, and the long poll for grants."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from memtrade_producer.addresses import advertised_address
+from memtrade_producer.settings import ProducerSettings
+from memtrade_producer.slabd import Slabd, SlabdFailed
+from memtrade_producer.state import StateDirectory
+from memtrade_producer.store import StoreManager
+from memtrade_protocol.client import BrokerClient
+from memtrade_protocol.errors import (
+    BrokerError,
+    BrokerUnavailable,
+    Conflict,
+    MemtradeError,
+    NotFound,
+)
+from memtrade_protocol.models import Producer, ProducerDrain, ProducerRegister
+
+RETRY_SECONDS = 0.5
+POLL_WAIT_SECONDS = 20.0
+LEAVE_TIMEOUT_SECONDS = 2.0
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Session:
+    """One registration. It holds for one slabd, since the grants are in that one's memory."""
+
+    producer_id: str
+    slabd: Slabd
+    announced: bool = False
+
+
+class BrokerLink:
+    """Runs on its own threads, and keeps trying for as long as the broker is down."""
+
+    def __init__(
+        self,
+        broker: BrokerClient,
+        settings: ProducerSettings,
+        state: StateDirectory,
+        store: StoreManager,
+        on_serving: Callable[[Producer], object],
+    ) -> None:
+        self._broker = broker
+        self._settings = settings
+        self._state = state
+        self._store = store
+        self._on_serving = on_serving
+        self._session: _Session | None = None
+        self._stopping = threading.Event()
+        self._heart = threading.Thread(target=self._run, name="heartbeat", daemon=True)
+        self.producer: Producer | None = None
+        """The broker's view of us, as of the last heartbeat."""
+        self.error: str | None = None
+        self.fatal: Exception | None = None
+        """Why the agent cannot go on."""
+
+    def start(self) -> None:
+        self._heart.start()
+
+    def leave(self) -> None:
+        self._stopping.set()
+        self._store.changed.set()
+        self._heart.join(LEAVE_TIMEOUT_SECONDS)
+        session, self._session = self._session, None
+        if session is None:
+            return
+        url, token = self._broker.url, self._broker.token
+        try:
+            with BrokerClient(url, token, timeout_seconds=LEAVE_TIMEOUT_SECONDS) as broker:
+                broker.remove_producer(session.producer_id)
+        except MemtradeError as error:
+            log.warning("left without telling the broker, which will notice the silence: %s", error)
+
+    def _run(self) -> None:
+        try:
+            while True:
+                self._store.changed.clear()
+                if self._stopping.is_set():
+                    return
+                self._store.changed.wait(self._beat_or_complain())
+        except Exception as error:
+            self.fatal = error
+
+    def _beat_or_complain(self) -> float:
+        """Returns the time until the next heartbeat."""
+        try:
+            producer = self._beat()
+        except SlabdFailed:
+            return RETRY_SECONDS
+        except (BrokerError, BrokerUnavailable) as error:
+            # A refusal at the start is a mistake in the settings. Later, leases must run on.
+            if isinstance(error, BrokerError) and self.producer is None:
+                raise
+            if self.error is None:
+                log.warning("%s (still trying)", error)
+            self.error = str(error)
+            return RETRY_SECONDS
+        if self.error is not None:
+            log.info("the broker is answering")
+        self.error = None
+        return producer.heartbeat_seconds
+
+    def _beat(self) -> Producer:
+        session = self._session
+        if session is None or session.slabd is not self._store.slabd:
+            session = self._register()
+        try:
+            self._tell_of_drain(session)
+            heartbeat = self._store.heartbeat(session.slabd)
+            self.producer = self._broker.heartbeat(session.producer_id, heartbeat)
+        except NotFound:
+            self._session = None  # The broker has a new database.
+            raise
+        except Conflict:
+            if self._broker.producer(session.producer_id).state != "left":
+                raise
+            self._session = None
+            raise MemtradeError(
+                f"producer {session.producer_id} was removed from the market; run again to rejoin"
+            ) from None
+        if not session.announced:
+            session.announced = True
+            self._on_serving(self.producer)
+        return self.producer
+
+    def _tell_of_drain(self, session: _Session) -> None:
+        deadline_seconds = self._store.drain_deadline_seconds
+        is_known = session.announced and self.producer and self.producer.state == "draining"
+        if deadline_seconds is not None and not is_known:
+            request = ProducerDrain(notice_seconds=max(deadline_seconds - time.monotonic(), 0))
+            try:
+                self._broker.drain_producer(session.producer_id, request)
+            except Conflict as error:  # We are lost, which the heartbeat is about to mend.
+                log.info("the broker will be told of the drain later: %s", error)
+
+    def _register(self) -> _Session:
+        slabd = self._store.slabd
+        request = ProducerRegister(
+            id=self._state.producer_id,
+            name=self._settings.name,
+            zone=self._settings.zone,
+            address=advertised_address(self._settings.advertise, slabd.address, self._broker.url),
+        )
+        try:
+            producer = self._broker.register_producer(request)
+        except NotFound:
+            if request.id is None:
+                raise
+            log.warning("the broker does not know %s; joining as a new producer", request.id)
+            producer = self._broker.register_producer(request.model_copy(update={"id": None}))
+        self._session = session = _Session(producer.id, slabd)
+        self._state.save_producer_id(producer.id)
+        threading.Thread(target=self._poll, args=(session,), name="grants", daemon=True).start()
+        return session
+
+    def _poll(self, session: _Session) -> None:
+        version = None
+        while self._session is session:
+            try:
+                found = self._broker.assignments(
+                    session.producer_id,
+                    after_version=version,
+                    wait_seconds=None if version is None else POLL_WAIT_SECONDS,
+                )
+                if self._session is not session:
+                    return
+                self._store.assign(session.slabd, found.grants)
+                if found.state == "draining" and self._store.drain_deadline_seconds is None:
+                    log.info("the broker is draining this producer")
+                    self._store.drain(None)
+                if found.state in ("lost", "left"):
+                    self._store.changed.set()
+                version = found.version
+            except MemtradeError:
+                # The heartbeat reports the trouble. A restored broker's versions may be lower.
+                version = None
+                time.sleep(RETRY_SECONDS)
+            except Exception as error:
+                self.fatal = error
+                return

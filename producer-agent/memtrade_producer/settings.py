@@ -1,0 +1,59 @@
+"""The agent's settings. docs/producing.md gives the reason for each default."""
+
+import os
+import socket
+from pathlib import Path
+from typing import Annotated, ClassVar
+
+from pydantic import Field, field_validator
+
+from memtrade_producer.addresses import split_address
+from memtrade_protocol.models.common import Name
+from memtrade_protocol.settings import Settings
+from memtrade_protocol.units import SLAB_BYTES, Duration, Rate, Size, format_size
+
+DEFAULT_PORT = 8471
+DEFAULT_BANDWIDTH_BYTES_PER_SECOND = 100 * 10**9 // 8
+MAX_NOTICE_SECONDS = 86_400
+MAX_BYTES = 1 << 60
+
+Notice = Annotated[Duration, Field(le=MAX_NOTICE_SECONDS)]
+
+
+def _default_state_dir() -> Path:
+    home = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state"
+    return Path(home, "memtrade/producer")
+
+
+class ProducerSettings(Settings):
+    section: ClassVar[str | None] = "producer"
+
+    lend: Annotated[Size, Field(le=MAX_BYTES)] | None = None
+    headroom: Annotated[Size, Field(le=MAX_BYTES)] | None = None
+    listen: str = f"0.0.0.0:{DEFAULT_PORT}"
+    advertise: str | None = None
+    bandwidth: Annotated[Rate, Field(gt=0, le=MAX_BYTES)] = DEFAULT_BANDWIDTH_BYTES_PER_SECOND
+    name: Name = Field(default_factory=lambda: socket.gethostname() or "producer")
+    state_dir: Path = Field(default_factory=_default_state_dir)
+    notice: Notice = 10.0
+    kernel_root: Path = Path("/")
+
+    @field_validator("lend", "headroom")
+    @classmethod
+    def _at_least_a_slab(cls, size_bytes: int | None) -> int | None:
+        if size_bytes is not None and size_bytes < SLAB_BYTES:
+            raise ValueError(f"{format_size(size_bytes)} is less than a slab; give 64MiB or more")
+        return size_bytes
+
+    @field_validator("listen", "advertise", mode="before")
+    @classmethod
+    def _is_an_address(cls, address: object) -> str | None:
+        if address is None:
+            return None
+        split_address(str(address))
+        return str(address)
+
+    @field_validator("state_dir", "kernel_root")
+    @classmethod
+    def _absolute(cls, path: Path) -> Path:
+        return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's raises on ~nobody)

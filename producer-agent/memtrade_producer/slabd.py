@@ -1,0 +1,172 @@
+"""Starts the slab server and talks to it. The other end is slabd/src/control.rs."""
+
+import contextlib
+import json
+import os
+import select
+import shutil
+import subprocess
+import sys
+import sysconfig
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from memtrade_producer.kernel import Pool
+from memtrade_protocol.errors import MemtradeError
+from memtrade_protocol.models import Assignment, GrantStatus
+
+EXECUTABLE = "memtrade-slabd"
+ANSWER_TIMEOUT_SECONDS = 30.0
+
+
+class SlabdFailed(MemtradeError):
+    pass
+
+
+class StoreStatus(BaseModel):
+    commands: int = 0
+    resident_bytes: int = 0
+    traffic_bytes: int = 0
+    pressure_slabs: int = 0
+    swappable: bool = False
+    grants: list[GrantStatus] = []
+
+    @property
+    def held_slabs(self) -> int:
+        return sum(len(grant.slab_ids) for grant in self.grants)
+
+    @property
+    def staying_slabs(self) -> int:
+        """Those not under notice."""
+        return sum(
+            len(set(grant.slab_ids) - {revocation.slab_id for revocation in grant.revocations})
+            for grant in self.grants
+        )
+
+
+def find_executable() -> str:
+    places = [
+        sysconfig.get_path("scripts"),
+        sysconfig.get_path("scripts", sysconfig.get_preferred_scheme("user")),
+        str(Path(sys.executable).parent),
+        *os.get_exec_path(),
+    ]
+    found = shutil.which(EXECUTABLE, path=os.pathsep.join(places))
+    if found is None:
+        raise SlabdFailed(f"{EXECUTABLE} is not beside Python or on PATH; reinstall memtrade")
+    return found
+
+
+def watch_for(pools: Sequence[Pool], headroom_bytes: int) -> dict[str, Any]:
+    described = [{"kind": pool.kind, "path": str(pool.path)} for pool in pools]
+    return {"headroom_bytes": headroom_bytes, "pools": described}
+
+
+class Slabd:
+    """A running slab server. The kernel kills it when the thread that started it ends.
+
+    `on_change` is called from another thread when slabd acts by itself, and when it dies.
+    """
+
+    def __init__(
+        self,
+        listen: str,
+        bandwidth_bytes_per_second: int,
+        watch: dict[str, Any],
+        on_change: Callable[[], object] = lambda: None,
+    ) -> None:
+        self._process = subprocess.Popen(
+            [find_executable()], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env={}
+        )
+        assert self._process.stdin is not None
+        assert self._process.stdout is not None
+        self._commands, self._reports = self._process.stdin, self._process.stdout
+        self.pid = self._process.pid
+        self.alive = True
+        self.status = StoreStatus()
+        self._on_change = on_change
+        self._calling = threading.Lock()
+        self._reported = threading.Condition()
+        self._sent_commands = 0
+        self._reader = threading.Thread(target=self._read, name="slabd", daemon=True)
+        self._send(
+            listen=listen, bandwidth_bytes_per_second=bandwidth_bytes_per_second, watch=watch
+        )
+        self.address = self._await_address()
+        self._reader.start()
+
+    def _await_address(self) -> str:
+        ready, _, _ = select.select([self._reports], [], [], ANSWER_TIMEOUT_SECONDS)
+        line = self._reports.readline() if ready else b""
+        with contextlib.suppress(ValueError, KeyError):
+            return str(json.loads(line)["listening"])
+        self.stop()
+        with contextlib.suppress(ValueError, KeyError):
+            cause = json.loads(line)["error"]
+            raise SlabdFailed(f"{cause}; choose another --listen" if "listen" in cause else cause)
+        raise SlabdFailed(f"{EXECUTABLE} did not start (status {self._process.returncode})")
+
+    def assign(self, grants: Sequence[Assignment], limit_slabs: int) -> StoreStatus:
+        """Serve exactly these grants, but refuse new slabs beyond `limit_slabs`."""
+        listed = [grant.model_dump() for grant in grants]
+        return self._call("assign", grants=listed, limit_slabs=limit_slabs)
+
+    def shrink(self, keep_slabs: int, notice_seconds: float) -> StoreStatus:
+        """Hold at most `keep_slabs` once the notice has run out."""
+        return self._call("shrink", keep_slabs=keep_slabs, notice_seconds=notice_seconds)
+
+    def watch(self, watch: dict[str, Any]) -> StoreStatus:
+        return self._call("watch", watch=watch)
+
+    def refresh(self) -> StoreStatus:
+        return self._call("status")
+
+    def stop(self) -> None:
+        """There is nothing to save, so killing it is the quickest way to return the memory."""
+        self._process.kill()
+        self._process.wait()
+        if self._reader.is_alive():
+            self._reader.join()
+        with contextlib.suppress(OSError):
+            self._commands.close()
+        self._reports.close()
+
+    def _send(self, **message: object) -> None:
+        with contextlib.suppress(OSError, ValueError):  # The reader notices that it has died.
+            self._commands.write(json.dumps(message).encode() + b"\n")
+            self._commands.flush()
+
+    def _call(self, command: str, **arguments: object) -> StoreStatus:
+        with self._calling:
+            self._sent_commands += 1
+            self._send(command=command, **arguments)
+            with self._reported:
+                answered = self._reported.wait_for(
+                    lambda: self.status.commands >= self._sent_commands or not self.alive,
+                    ANSWER_TIMEOUT_SECONDS,
+                )
+            if answered and self.alive:
+                return self.status
+        # A store that hangs cannot give memory back, so it may not keep any.
+        self._process.kill()
+        raise SlabdFailed("the slab server has stopped; the agent is starting a new one")
+
+    def _read(self) -> None:
+        with contextlib.suppress(ValidationError):
+            for line in self._reports:
+                status = StoreStatus.model_validate_json(line)
+                if "commands" not in status.model_fields_set:
+                    break  # Its last words.
+                with self._reported:
+                    earlier, self.status = self.status, status
+                    self._reported.notify_all()
+                if status.commands == earlier.commands:
+                    self._on_change()
+        with self._reported:
+            self.alive = False
+            self._reported.notify_all()
+        self._on_change()

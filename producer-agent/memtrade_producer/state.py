@@ -1,0 +1,86 @@
+"""The state directory: the producer's identity, and the lock that keeps a second agent out."""
+
+import fcntl
+import os
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from memtrade_protocol.errors import InvalidInput, MemtradeError
+from memtrade_protocol.models.common import Id
+from memtrade_protocol.text import decode_text
+
+STATE_VERSION = 1
+
+
+class _Versioned(BaseModel):
+    version: int
+
+
+class _State(_Versioned):
+    model_config = ConfigDict(extra="allow")
+
+    producer_id: Id | None = None
+
+
+class StateDirectory:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._file = path / "state.json"
+
+    def __enter__(self) -> Self:
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._lock = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+        except OSError as error:
+            raise InvalidInput(
+                f"cannot use {self.path} for state ({error.strerror}); choose another --state-dir"
+            ) from error
+        try:
+            self._take_lock()
+            self._state = self._load()
+        except BaseException:
+            os.close(self._lock)
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._lock)
+
+    def _take_lock(self) -> None:
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise MemtradeError(
+                f"another agent is running on {self.path}; stop it, or choose another --state-dir"
+            ) from None
+
+    def _load(self) -> _State:
+        try:
+            text = decode_text(self._file.read_bytes())
+            if _Versioned.model_validate_json(text).version > STATE_VERSION:
+                raise InvalidInput(f"{self._file} is from a newer Memtrade; upgrade this one")
+            return _State.model_validate_json(text)
+        except FileNotFoundError:
+            return _State(version=STATE_VERSION)
+        except ValidationError as error:
+            raise InvalidInput(
+                f"{self._file} is damaged; restore it, or delete it to join as a new producer"
+            ) from error
+
+    @property
+    def producer_id(self) -> str | None:
+        return self._state.producer_id
+
+    def save_producer_id(self, producer_id: str) -> None:
+        """A crash leaves the old file or the new one, never part of either."""
+        if producer_id == self.producer_id:
+            return
+        self._state.producer_id = producer_id
+        draft = self._file.with_suffix(".new")
+        with draft.open("w") as file:
+            file.write(self._state.model_dump_json(indent=2) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self._file)

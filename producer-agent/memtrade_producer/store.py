@@ -1,0 +1,199 @@
+"""Keeps slabd within what the machine can lend. Nothing here waits for the broker."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from memtrade_producer.addresses import listen_address
+from memtrade_producer.kernel import CpuTimes, Kernel
+from memtrade_producer.settings import DEFAULT_PORT, ProducerSettings
+from memtrade_producer.slabd import Slabd, SlabdFailed, StoreStatus, watch_for
+from memtrade_producer.supply import Policy, Snapshot, Supply, next_supply
+from memtrade_protocol.models import Assignment, Heartbeat
+from memtrade_protocol.units import SLAB_BYTES, format_duration, slabs_for
+
+LOAD_WINDOW_SECONDS = 1.0
+# Finding our cgroups costs more than reading them, and they seldom change.
+POOLS_KEPT_SECONDS = 30.0
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Load:
+    at_seconds: float
+    cpu: CpuTimes
+    traffic_bytes: int = 0
+    cpu_idle: float = 1.0
+    traffic_bytes_per_second: int = 0
+
+    def followed_by(self, at_seconds: float, cpu: CpuTimes, traffic_bytes: int) -> "Load":
+        ticks = cpu.total_ticks - self.cpu.total_ticks
+        idle = (cpu.idle_ticks - self.cpu.idle_ticks) / ticks if ticks > 0 else self.cpu_idle
+        rate = max(traffic_bytes - self.traffic_bytes, 0) / (at_seconds - self.at_seconds)
+        return Load(at_seconds, cpu, traffic_bytes, min(max(idle, 0), 1), round(rate))
+
+
+class StoreManager:
+    """Safe to share between threads, but made and ticked by one that lasts, as slabd's parent.
+
+    `wake` asks that thread for an early tick. `changed` is set when the broker should hear news.
+    """
+
+    def __init__(self, settings: ProducerSettings, wake: Callable[[], object]) -> None:
+        self._settings = settings
+        self._wake = wake
+        self._kernel = Kernel(settings.kernel_root)
+        self._policy = Policy(settings.lend, settings.headroom)
+        self._lock = threading.RLock()
+        self.changed = threading.Event()
+        self.drain_deadline_seconds: float | None = None
+        self.reclaimed_until_seconds = 0.0
+        self._reclaimed_to_slabs = 0
+        self._news: object = None
+
+        now = time.monotonic()
+        self._pools, self._pools_found_seconds = self._kernel.pools(), now
+        self.snapshot = Snapshot(now, self._kernel.levels(self._pools))
+        self._supply = next_supply(Supply(), self.snapshot, self._policy)
+        self.load = Load(now, self._kernel.cpu_times())
+        if not self._kernel.has_pressure_data():
+            log.warning("stalls cannot be seen, only free memory; boot with psi=1 to see them")
+        self._start(listen_address(settings.listen, DEFAULT_PORT))
+
+    def _start(self, address: str) -> None:
+        self._watch = self._wanted_watch()
+        self.slabd = Slabd(address, self._settings.bandwidth, self._watch, self._wake)
+        self._noted = StoreStatus()
+
+    def _wanted_watch(self) -> dict[str, Any]:
+        return watch_for(self._pools, self.headroom_bytes)
+
+    def close(self) -> None:
+        self.slabd.stop()
+
+    @property
+    def headroom_bytes(self) -> int:
+        return self._policy.headroom_for(self.snapshot.capacity_bytes)
+
+    @property
+    def lendable_slabs(self) -> int:
+        if self.drain_deadline_seconds is not None:
+            return 0
+        if time.monotonic() < self.reclaimed_until_seconds:
+            return min(self._supply.slabs, self._reclaimed_to_slabs)
+        return self._supply.slabs
+
+    def tick(self) -> None:
+        with self._lock:
+            try:
+                if not self.slabd.alive:
+                    self._restart()
+                self._measure()
+                if self.slabd.status.staying_slabs > self.lendable_slabs:
+                    self._shrink(self._settings.notice)
+            except SlabdFailed as error:
+                log.error("%s", error)
+            self._note_news()
+
+    def _restart(self) -> None:
+        log.error("the slab server (pid %d) has died, and its grants with it", self.slabd.pid)
+        self.slabd.stop()
+        if self._noted.held_slabs:
+            # It may have been the OOM killer, so do not offer the same memory straight back.
+            now = time.monotonic()
+            self._supply = self._supply.lowered(self._supply.slabs, now)
+        self._start(self.slabd.address)
+
+    def _measure(self) -> None:
+        now = time.monotonic()
+        if now - self._pools_found_seconds >= POOLS_KEPT_SECONDS:
+            self._pools, self._pools_found_seconds = self._kernel.pools(), now
+        # Slabs fill or are freed between any two readings, which must not look like the owner's
+        # growth. The larger of the figures on either side of the kernel's makes sure of that.
+        before = self.slabd.refresh()
+        levels = self._kernel.levels(self._pools)
+        status = self.slabd.refresh() if before.held_slabs else before
+        resident_bytes = max(_slab_bytes(before), _slab_bytes(status))
+        self.snapshot = Snapshot(now, levels, resident_bytes)
+        self._supply = next_supply(self._supply, self.snapshot, self._policy)
+        self._note_pressure(status)
+        if now - self.load.at_seconds >= LOAD_WINDOW_SECONDS:
+            self.load = self.load.followed_by(now, self._kernel.cpu_times(), status.traffic_bytes)
+        if (watch := self._wanted_watch()) != self._watch:
+            self._watch = watch
+            self.slabd.watch(watch)
+
+    def _note_pressure(self, status: StoreStatus) -> None:
+        """What slabd has just freed for the owner is not for sale."""
+        if freed_slabs := status.pressure_slabs - self._noted.pressure_slabs:
+            log.warning("memory is short: took back %d leased slabs without notice", freed_slabs)
+            self._supply = self._supply.lowered(status.held_slabs, time.monotonic())
+        if status.swappable and not self._noted.swappable:
+            log.warning("slabs could be swapped out; raise the limit on locked memory (ulimit -l)")
+        self._noted = status
+
+    def _shrink(self, notice_seconds: float) -> None:
+        keep_slabs = self.lendable_slabs
+        if (excess_slabs := self.slabd.status.held_slabs - keep_slabs) > 0:
+            when = f"within {format_duration(notice_seconds)}" if notice_seconds else "now"
+            log.info("taking back %d leased slabs %s", excess_slabs, when)
+            self.slabd.shrink(keep_slabs, notice_seconds)
+
+    def _note_news(self) -> None:
+        grants = [
+            (grant.grant_id, grant.slab_ids, [each.slab_id for each in grant.revocations])
+            for grant in self.slabd.status.grants
+        ]
+        news = (self.slabd.pid, self.lendable_slabs, grants)
+        if news != self._news:
+            self._news = news
+            self.changed.set()
+
+    def assign(self, slabd: Slabd, grants: Sequence[Assignment]) -> None:
+        """Reconcile with the broker's list. `slabd` is the server that the list was made for."""
+        with self._lock:
+            if slabd is self.slabd:
+                self._note_pressure(slabd.status)
+                slabd.assign(grants, self.lendable_slabs)
+                self._note_news()
+
+    def reclaim(self, size_bytes: int, notice_seconds: float, for_seconds: float) -> None:
+        """Lend `size_bytes` less than now. Leased slabs go only if unleased ones do not suffice."""
+        with self._lock:
+            self._reclaimed_to_slabs = max(self.lendable_slabs - slabs_for(size_bytes), 0)
+            until_seconds = time.monotonic() + notice_seconds + for_seconds
+            self.reclaimed_until_seconds = max(self.reclaimed_until_seconds, until_seconds)
+            self._shrink(notice_seconds)
+            self._note_news()
+
+    def drain(self, notice_seconds: float | None) -> None:
+        """Lend nothing more. None means that the broker has begun it, and sent the notices."""
+        with self._lock:
+            self.drain_deadline_seconds = time.monotonic() + (notice_seconds or 0)
+            if notice_seconds is not None:
+                self._shrink(notice_seconds)
+            self.changed.set()
+
+    def heartbeat(self, slabd: Slabd) -> Heartbeat:
+        with self._lock:
+            status = slabd.refresh()
+            self._note_pressure(status)
+            return Heartbeat(
+                capacity_bytes=self.snapshot.capacity_bytes,
+                owner_bytes=self.snapshot.capacity_bytes - self.snapshot.idle_bytes,
+                resident_bytes=_slab_bytes(status),
+                lendable_slabs=self.lendable_slabs,
+                cpu_idle=self.load.cpu_idle,
+                bandwidth_bytes_per_second=self._settings.bandwidth,
+                traffic_bytes_per_second=self.load.traffic_bytes_per_second,
+                grants=status.grants,
+            )
+
+
+def _slab_bytes(status: StoreStatus) -> int:
+    """slabd's buffers are resident too, but they are not for lending."""
+    return min(status.resident_bytes, status.held_slabs * SLAB_BYTES)

@@ -1,0 +1,155 @@
+//! The data path. A small request costs one receive, one copy and one send, and allocates nothing.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::TcpStream;
+use std::ops::Range;
+use std::time::Duration;
+
+use memtrade_wire::frame::{Header, Kind, MAX_BODY_BYTES, MAX_COUNT, Notice, Request};
+
+use crate::grant::Grant;
+use crate::mapping::Mapping;
+use crate::store::Store;
+
+const MAX_FRAME_BYTES: usize = Header::BYTES + MAX_BODY_BYTES;
+/// Replies to pipelined requests are gathered up to this size. It is also as much of either
+/// buffer as an idle connection keeps.
+const SMALL_BYTES: usize = 64 << 10;
+const IDLE_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub struct Connection<'a> {
+    stream: &'a TcpStream,
+    store: &'a Store,
+    grant: &'a Grant,
+    write_epoch: u64,
+    seen_notice: u64,
+    input: Mapping,
+    /// The part of `input` that is received and not yet served.
+    unread: Range<usize>,
+    output: Mapping,
+    output_bytes: usize,
+    /// A buffer has held more than [`SMALL_BYTES`], so receiving has the idle timeout.
+    swollen: bool,
+}
+
+impl<'a> Connection<'a> {
+    pub fn new(
+        stream: &'a TcpStream,
+        store: &'a Store,
+        grant: &'a Grant,
+        write_epoch: u64,
+    ) -> io::Result<Self> {
+        Ok(Self {
+            stream,
+            store,
+            grant,
+            write_epoch,
+            seen_notice: 0,
+            input: Mapping::buffer(MAX_FRAME_BYTES)?,
+            unread: 0..0,
+            output: Mapping::buffer(SMALL_BYTES + MAX_FRAME_BYTES)?,
+            output_bytes: 0,
+            swollen: false,
+        })
+    }
+
+    /// Returns only when the connection is closed or the consumer breaks the format.
+    pub fn serve(mut self) -> io::Result<()> {
+        loop {
+            let header = self.take(Header::BYTES)?;
+            let header = self.input[header].try_into().map_err(io::Error::other)?;
+            let header = Header::decode(header).map_err(io::Error::other)?;
+            let body = self.take(header.body_bytes as usize)?;
+            self.send_notices()?;
+            self.answer(header, body)?;
+            if self.output_bytes > SMALL_BYTES {
+                self.note_swelling()?;
+                self.flush()?;
+            }
+        }
+    }
+
+    /// Where in `input` the next `length` bytes are. Sends what is owed before waiting for them.
+    fn take(&mut self, length: usize) -> io::Result<Range<usize>> {
+        if self.unread.len() < length {
+            self.flush()?;
+            if self.unread.is_empty() || self.unread.start + length > self.input.len() {
+                self.input.copy_within(self.unread.clone(), 0);
+                self.unread = 0..self.unread.len();
+            }
+            while self.unread.len() < length {
+                self.receive()?;
+            }
+        }
+        self.unread.start += length;
+        Ok(self.unread.start - length..self.unread.start)
+    }
+
+    fn receive(&mut self) -> io::Result<()> {
+        match self.stream.read(&mut self.input[self.unread.end..]) {
+            Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
+            Ok(count) => self.unread.end += count,
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return self.shrink(),
+            Err(error) => return Err(error),
+        }
+        if self.unread.end > SMALL_BYTES { self.note_swelling() } else { Ok(()) }
+    }
+
+    fn note_swelling(&mut self) -> io::Result<()> {
+        if std::mem::replace(&mut self.swollen, true) {
+            return Ok(());
+        }
+        self.stream.set_read_timeout(Some(IDLE_TIMEOUT))
+    }
+
+    fn shrink(&mut self) -> io::Result<()> {
+        self.output.discard();
+        if self.unread.is_empty() {
+            self.input.discard();
+        }
+        self.swollen = false;
+        self.stream.set_read_timeout(None)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        let length = std::mem::take(&mut self.output_bytes);
+        self.stream.write_all(&self.output[..length])
+    }
+
+    fn send_notices(&mut self) -> io::Result<()> {
+        for notices in self.grant.notices_since(&mut self.seen_notice).chunks(MAX_COUNT) {
+            let body_bytes = (notices.len() * Notice::BYTES) as u32;
+            let count = notices.len() as u16;
+            let mut frame =
+                Header { kind: Kind::Notice, count, tag: 0, body_bytes }.encode().to_vec();
+            frame.extend(notices.iter().flat_map(Notice::encode));
+            self.flush()?;
+            self.stream.write_all(&frame)?;
+        }
+        Ok(())
+    }
+
+    fn answer(&mut self, header: Header, body: Range<usize>) -> io::Result<()> {
+        let request = Request::decode(&header, &self.input[body]).map_err(io::Error::other)?;
+        let (reply_header, reply) = self.output[self.output_bytes..].split_at_mut(Header::BYTES);
+        let read_bytes = if header.kind == Kind::Read { request.data_bytes } else { 0 };
+        let cost_bytes = u64::from(header.body_bytes) + read_bytes as u64;
+        let (kind, count, length) = if let Some(wait) = self.store.throttle(self.grant, cost_bytes)
+        {
+            let wait_us = u32::try_from(wait.as_micros() + 1).unwrap_or(u32::MAX);
+            reply[..4].copy_from_slice(&wait_us.to_le_bytes());
+            (Kind::Throttled, 0, 4)
+        } else if header.kind == Kind::Read {
+            (Kind::Done, header.count, self.grant.read(&request, reply))
+        } else if let Some(length) = self.grant.write(&request, self.write_epoch, reply) {
+            (Kind::Done, header.count, length)
+        } else {
+            (Kind::Fenced, 0, 0)
+        };
+        let header = Header { kind, count, tag: header.tag, body_bytes: length as u32 };
+        reply_header.copy_from_slice(&header.encode());
+        self.output_bytes += Header::BYTES + length;
+        Ok(())
+    }
+}

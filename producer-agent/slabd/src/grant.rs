@@ -1,0 +1,157 @@
+//! One consumer's slabs on this machine, the notices on them, and the connections to them.
+//!
+//! The lock on the slabs is held only while bytes are copied, never across socket I/O, so no
+//! consumer can delay giving a slab back.
+
+use std::collections::BTreeMap;
+use std::net::{Shutdown, TcpStream};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use memtrade_wire::frame::{Notice, Outcome, Request};
+use memtrade_wire::handshake::{Welcome, random_bytes};
+use parking_lot::{Mutex, RwLock};
+
+use crate::bandwidth::Allowance;
+use crate::mapping::Mapping;
+
+/// The SDK opens up to 17; the rest is room for reconnecting before old ones have closed.
+const MAX_CONNECTIONS: usize = 32;
+
+pub struct Grant {
+    pub secret: Vec<u8>,
+    pub incarnation: u64,
+    pub allowance: Mutex<Allowance>,
+    memory: RwLock<Memory>,
+    /// None while the grant is not being served.
+    connections: Mutex<Option<Vec<Arc<TcpStream>>>>,
+    /// For each slab, when it goes and the serial number of that news.
+    notices: Mutex<BTreeMap<u32, (Instant, u64)>>,
+    latest_notice: AtomicU64,
+}
+
+#[derive(Default)]
+struct Memory {
+    slabs: BTreeMap<u32, Mapping>,
+    write_epoch: u64,
+}
+
+impl Grant {
+    pub fn new(secret: Vec<u8>, now: Instant) -> Self {
+        Self {
+            secret,
+            incarnation: u64::from_le_bytes(random_bytes()),
+            allowance: Mutex::new(Allowance::new(now)),
+            memory: RwLock::default(),
+            connections: Mutex::default(),
+            notices: Mutex::default(),
+            latest_notice: AtomicU64::new(0),
+        }
+    }
+
+    pub fn open(&self) {
+        self.connections.lock().get_or_insert_default();
+    }
+
+    pub fn close(&self) {
+        for stream in self.connections.lock().take().into_iter().flatten() {
+            let _ = stream.shutdown(Shutdown::Both);
+        }
+    }
+
+    /// Once this returns, no write of a lower epoch can land.
+    pub fn join(&self, stream: &Arc<TcpStream>, write_epoch: u64) -> Result<(), Welcome> {
+        match self.connections.lock().as_mut() {
+            None => return Err(Welcome::Refused),
+            Some(open) if open.len() >= MAX_CONNECTIONS => return Err(Welcome::Busy),
+            Some(open) => open.push(Arc::clone(stream)),
+        }
+        let mut memory = self.memory.write();
+        memory.write_epoch = memory.write_epoch.max(write_epoch);
+        Ok(())
+    }
+
+    pub fn leave(&self, stream: &Arc<TcpStream>) {
+        if let Some(open) = self.connections.lock().as_mut() {
+            open.retain(|other| !Arc::ptr_eq(other, stream));
+        }
+    }
+
+    pub fn add_slab(&self, slab_id: u32, slab: Mapping) {
+        self.memory.write().slabs.insert(slab_id, slab);
+    }
+
+    pub fn free_slab(&self, slab_id: u32) {
+        let slab = self.memory.write().slabs.remove(&slab_id);
+        drop(slab); // Unmapping takes a while, and the lock is released by now.
+    }
+
+    /// Puts the outcomes and then the data in `body`, and returns their length.
+    pub fn read(&self, request: &Request, body: &mut [u8]) -> usize {
+        let memory = self.memory.read();
+        let mut end = request.extents().len();
+        for (index, extent) in request.extents().enumerate() {
+            body[index] = match memory.slabs.get(&extent.slab_id) {
+                None => Outcome::Gone,
+                Some(_) if !extent.is_in_bounds() => Outcome::OutOfBounds,
+                Some(slab) => {
+                    let bytes = &slab[extent.offset as usize..][..extent.length as usize];
+                    body[end..][..bytes.len()].copy_from_slice(bytes);
+                    end += bytes.len();
+                    Outcome::Ok
+                }
+            } as u8;
+        }
+        end
+    }
+
+    /// Puts the outcomes in `body` and returns their length, or None if the writer is fenced.
+    pub fn write(&self, request: &Request, write_epoch: u64, body: &mut [u8]) -> Option<usize> {
+        let mut memory = self.memory.write();
+        if write_epoch < memory.write_epoch {
+            return None;
+        }
+        let mut rest = request.data;
+        for (index, extent) in request.extents().enumerate() {
+            let bytes;
+            (bytes, rest) = rest.split_at(extent.length as usize);
+            body[index] = match memory.slabs.get_mut(&extent.slab_id) {
+                None => Outcome::Gone,
+                Some(_) if !extent.is_in_bounds() => Outcome::OutOfBounds,
+                Some(slab) => {
+                    slab[extent.offset as usize..][..bytes.len()].copy_from_slice(bytes);
+                    Outcome::Ok
+                }
+            } as u8;
+        }
+        Some(request.extents().len())
+    }
+
+    pub fn announce(&self, slab_id: u32, deadline: Instant) {
+        let mut notices = self.notices.lock();
+        let serial = self.latest_notice.fetch_add(1, Ordering::Release) + 1;
+        notices.insert(slab_id, (deadline, serial));
+    }
+
+    /// Forgets the notices of slabs that went more than `age` ago.
+    pub fn forget_notices(&self, now: Instant, age: Duration) {
+        self.notices.lock().retain(|_, (deadline, _)| now.duration_since(*deadline) <= age);
+    }
+
+    /// The notices after serial number `seen`, which is moved on. Costs one load if there are none.
+    pub fn notices_since(&self, seen: &mut u64) -> Vec<Notice> {
+        if self.latest_notice.load(Ordering::Acquire) == *seen {
+            return Vec::new();
+        }
+        let notices = self.notices.lock();
+        let since = std::mem::replace(seen, self.latest_notice.load(Ordering::Acquire));
+        let now = Instant::now();
+        let notice = |(&slab_id, &(deadline, serial)): (&u32, &(Instant, u64))| {
+            let remaining_ms = deadline.duration_since(now).as_nanos().div_ceil(1_000_000);
+            let remaining_ms = remaining_ms.try_into().unwrap_or(u32::MAX);
+            (serial > since).then_some(Notice { slab_id, remaining_ms })
+        };
+        notices.iter().filter_map(notice).collect()
+    }
+}

@@ -1,0 +1,226 @@
+//! All the grants on this machine. Requests for data never take its lock.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+
+use crate::bandwidth::{Bucket, assured_rates};
+use crate::control::{Assignment, Command, Status, after};
+use crate::grant::Grant;
+use crate::pressure::{Need, Watch};
+use crate::tenancy::Tenancy;
+use crate::{process, share};
+
+/// How many ended grants are remembered, in case a stale list names one again.
+const ENDED_KEPT: usize = 4096;
+/// While the owner's work stalls, one slab in this many is freed at each look.
+const STALL_DIVISOR: usize = 8;
+
+pub struct Store {
+    books: Mutex<Books>,
+    changed: Condvar,
+    cap_bytes_per_second: u64,
+    machine_bucket: Mutex<Bucket>,
+    traffic_bytes: AtomicU64,
+}
+
+#[derive(Default)]
+struct Books {
+    tenancies: BTreeMap<String, Tenancy>,
+    /// Ended grants, each with its next slab id.
+    ended: VecDeque<(String, u64)>,
+    new_watch: Option<Watch>,
+    commands: u64,
+    pressure_slabs: u64,
+    unreported: bool,
+}
+
+impl Store {
+    pub fn new(cap_bytes_per_second: u64) -> Self {
+        Self {
+            books: Mutex::default(),
+            changed: Condvar::new(),
+            cap_bytes_per_second,
+            machine_bucket: Mutex::new(Bucket::new(cap_bytes_per_second, Instant::now())),
+            traffic_bytes: AtomicU64::new(0),
+        }
+    }
+
+    pub fn grant(&self, grant_id: &str) -> Option<Arc<Grant>> {
+        self.books.lock().tenancies.get(grant_id).map(|tenancy| Arc::clone(&tenancy.grant))
+    }
+
+    pub fn has_slabs(&self) -> bool {
+        self.books.lock().slabs().next().is_some()
+    }
+
+    pub fn take_new_watch(&self) -> Option<Watch> {
+        self.books.lock().new_watch.take()
+    }
+
+    /// Charges the grant for `bytes`, or says how long it must wait. A ping always passes.
+    pub fn throttle(&self, grant: &Grant, bytes: u64) -> Option<Duration> {
+        if bytes == 0 {
+            return None;
+        }
+        let now = Instant::now();
+        let wait = grant.allowance.lock().spend(&mut self.machine_bucket.lock(), bytes, now);
+        if wait.is_none() {
+            self.traffic_bytes.fetch_add(bytes, Ordering::Relaxed);
+        }
+        wait
+    }
+
+    pub fn apply(&self, command: Command, now: Instant) {
+        let mut books = self.books.lock();
+        match command {
+            Command::Assign { grants, limit_slabs } => {
+                books.assign(&grants, limit_slabs, now);
+                books.share_bandwidth(self.cap_bytes_per_second, now);
+            }
+            Command::Shrink { keep_slabs, notice_seconds } => {
+                let excess = books.slabs().count().saturating_sub(keep_slabs);
+                books.revoke_while(after(now, notice_seconds), now, |taken| taken < excess);
+            }
+            Command::Watch { watch } => books.new_watch = Some(watch),
+            Command::Status => {}
+        }
+        books.enforce_deadlines(now);
+        books.commands += 1;
+        self.report(&mut books);
+    }
+
+    pub fn enforce_deadlines(&self, now: Instant) {
+        let mut books = self.books.lock();
+        if books.enforce_deadlines(now) {
+            self.report(&mut books);
+        }
+    }
+
+    /// Frees slabs at once. An untouched slab frees nothing, so progress is measured.
+    pub fn relieve(&self, need: Need, now: Instant) {
+        let mut books = self.books.lock();
+        let resident_bytes = process::resident_bytes();
+        let (least_slabs, goal_bytes) = match need {
+            Need::Bytes(bytes) => (1, resident_bytes.saturating_sub(bytes)),
+            Need::Stalled => (books.slabs().count().div_ceil(STALL_DIVISOR), u64::MAX),
+        };
+        let more = |taken| taken < least_slabs || process::resident_bytes() > goal_bytes;
+        books.pressure_slabs += books.revoke_while(now, now, more) as u64;
+        self.report(&mut books);
+    }
+
+    fn report(&self, books: &mut Books) {
+        books.unreported = true;
+        self.changed.notify_one();
+    }
+
+    /// Waits until there is something to tell the agent.
+    pub fn next_status(&self) -> Status {
+        let mut books = self.books.lock();
+        self.changed.wait_while(&mut books, |books| !books.unreported);
+        books.unreported = false;
+        let now = Instant::now();
+        Status {
+            commands: books.commands,
+            resident_bytes: process::resident_bytes(),
+            traffic_bytes: self.traffic_bytes.load(Ordering::Relaxed),
+            pressure_slabs: books.pressure_slabs,
+            swappable: books.tenancies.values().any(|tenancy| tenancy.swappable),
+            grants: books.tenancies.iter().filter_map(|(id, each)| each.status(id, now)).collect(),
+        }
+    }
+}
+
+impl Books {
+    /// Each slab's grant, id and deadline.
+    fn slabs(&self) -> impl Iterator<Item = (&String, u32, Option<Instant>)> {
+        self.tenancies.iter().flat_map(|(grant_id, tenancy)| {
+            tenancy.slabs.iter().map(move |(&slab_id, &deadline)| (grant_id, slab_id, deadline))
+        })
+    }
+
+    fn assign(&mut self, assignments: &[Assignment], limit_slabs: usize, now: Instant) {
+        let listed: BTreeSet<&String> = assignments.iter().map(|each| &each.grant_id).collect();
+        self.tenancies.retain(|grant_id, tenancy| {
+            if !listed.contains(grant_id) {
+                self.ended.push_front((grant_id.clone(), tenancy.next_slab_id));
+            }
+            listed.contains(grant_id)
+        });
+        for assignment in assignments {
+            let begin = || {
+                let earlier = self.ended.iter().find(|ended| ended.0 == assignment.grant_id);
+                Tenancy::new(assignment, earlier.map_or(0, |ended| ended.1), now)
+            };
+            let tenancy = self.tenancies.entry(assignment.grant_id.clone()).or_insert_with(begin);
+            tenancy.trim_to(assignment, now);
+        }
+        self.ended.truncate(ENDED_KEPT);
+        let staying = self.slabs().filter(|(_, _, deadline)| deadline.is_none()).count();
+        let mut room_slabs = limit_slabs.saturating_sub(staying);
+        for assignment in assignments {
+            if let Some(tenancy) = self.tenancies.get_mut(&assignment.grant_id) {
+                tenancy.grow_to(assignment, &mut room_slabs, now);
+            }
+        }
+    }
+
+    fn share_bandwidth(&self, cap_bytes_per_second: u64, now: Instant) {
+        let reservations: Vec<_> =
+            self.tenancies.values().map(|tenancy| tenancy.reserved_bytes_per_second).collect();
+        let rates = assured_rates(cap_bytes_per_second, &reservations);
+        for (tenancy, rate) in self.tenancies.values().zip(rates) {
+            let may_borrow = tenancy.reserved_bytes_per_second.is_none();
+            tenancy.grant.allowance.lock().set(rate, may_borrow, now);
+        }
+    }
+
+    fn enforce_deadlines(&mut self, now: Instant) -> bool {
+        let changes = self.tenancies.values_mut().map(|each| each.enforce_deadlines(now));
+        changes.filter(|&changed| changed).count() > 0
+    }
+
+    /// Revokes slabs for as long as `more` says so of the count so far, and returns that count.
+    ///
+    /// Those already under notice go first. Then consumers give in proportion to what they hold,
+    /// however many grants that is spread over, and each gives its newest slab, the least filled.
+    fn revoke_while(
+        &mut self,
+        deadline: Instant,
+        now: Instant,
+        more: impl Fn(usize) -> bool,
+    ) -> usize {
+        let mut leaving = Vec::new();
+        let mut by_account: BTreeMap<&str, Vec<(u32, String)>> = BTreeMap::new();
+        for (grant_id, slab_id, deadline) in self.slabs() {
+            let slab = (slab_id, grant_id.clone());
+            match deadline {
+                Some(deadline) => leaving.push((deadline, slab)),
+                None => {
+                    by_account.entry(&self.tenancies[grant_id].account_id).or_default().push(slab);
+                }
+            }
+        }
+        leaving.sort();
+        let mut holdings: Vec<_> = by_account.into_values().collect();
+        holdings.iter_mut().for_each(|slabs| slabs.sort());
+        let turns = share::turns(holdings.iter().map(Vec::len).collect());
+        let staying = turns.filter_map(|account| holdings[account].pop());
+
+        let mut taken = 0;
+        for (slab_id, grant_id) in leaving.into_iter().map(|(_, slab)| slab).chain(staying) {
+            if !more(taken) {
+                break;
+            }
+            if let Some(tenancy) = self.tenancies.get_mut(&grant_id) {
+                tenancy.revoke(slab_id, deadline, now);
+            }
+            taken += 1;
+        }
+        taken
+    }
+}

@@ -1,0 +1,144 @@
+//! The bookkeeping of one grant: which slabs it has, which are leaving, and when it expires.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::control::{Assignment, GrantStatus, Revocation, after};
+use crate::grant::Grant;
+use crate::mapping::Mapping;
+
+/// Consumers ping several times a second, so by then every live one has heard.
+const NOTICE_KEPT: Duration = Duration::from_secs(30);
+
+pub struct Tenancy {
+    pub grant: Arc<Grant>,
+    pub account_id: String,
+    pub reserved_bytes_per_second: Option<u64>,
+    /// Ids only rise within a grant, so a lower one that we do not hold has been and gone.
+    pub next_slab_id: u64,
+    /// The slabs being served, each with its deadline if it is under notice.
+    pub slabs: BTreeMap<u32, Option<Instant>>,
+    pub swappable: bool,
+    /// Slabs that the broker still assigns, and when each was taken back or refused.
+    gone: BTreeMap<u32, Instant>,
+    /// None once expired.
+    expires_at: Option<Instant>,
+}
+
+impl Tenancy {
+    pub fn new(assignment: &Assignment, next_slab_id: u64, now: Instant) -> Self {
+        Self {
+            grant: Arc::new(Grant::new(assignment.secret.clone(), now)),
+            account_id: assignment.account_id.clone(),
+            reserved_bytes_per_second: None,
+            next_slab_id,
+            slabs: BTreeMap::new(),
+            swappable: false,
+            gone: BTreeMap::new(),
+            expires_at: None,
+        }
+    }
+
+    /// Takes on the assignment's term and notices, and drops the slabs that it no longer lists.
+    pub fn trim_to(&mut self, assignment: &Assignment, now: Instant) {
+        self.reserved_bytes_per_second = assignment.bandwidth_bytes_per_second;
+        self.expires_at = Some(after(now, assignment.expires_in_seconds));
+        self.grant.open();
+        let listed: BTreeSet<u32> = assignment.slab_ids.iter().copied().collect();
+        for (slab_id, deadline) in self.slabs.clone() {
+            if listed.contains(&slab_id) {
+                continue;
+            } else if deadline.is_some() {
+                self.revoke(slab_id, now, now);
+            } else {
+                self.slabs.remove(&slab_id);
+                self.grant.free_slab(slab_id);
+            }
+        }
+        self.gone.retain(|slab_id, _| listed.contains(slab_id));
+    }
+
+    /// Maps the assignment's new slabs while `room_slabs` lasts, and refuses the rest.
+    pub fn grow_to(&mut self, assignment: &Assignment, room_slabs: &mut usize, now: Instant) {
+        let first_new_id = self.next_slab_id;
+        for &slab_id in &assignment.slab_ids {
+            if self.slabs.contains_key(&slab_id) || self.gone.contains_key(&slab_id) {
+                continue;
+            }
+            self.next_slab_id = self.next_slab_id.max(u64::from(slab_id) + 1);
+            let allowed = u64::from(slab_id) >= first_new_id && *room_slabs > 0;
+            if let Some(Ok(slab)) = allowed.then(Mapping::slab) {
+                self.swappable |= !slab.lock();
+                self.grant.add_slab(slab_id, slab);
+                self.slabs.insert(slab_id, None);
+                *room_slabs -= 1;
+            } else {
+                self.gone.insert(slab_id, now);
+            }
+        }
+        for revocation in &assignment.revocations {
+            self.revoke(revocation.slab_id, after(now, revocation.in_seconds), now);
+        }
+    }
+
+    /// Frees the slab by `deadline`. A notice can be shortened but never lengthened.
+    pub fn revoke(&mut self, slab_id: u32, deadline: Instant, now: Instant) {
+        // The broker echoes our own notices, give or take the time in transit. That is no news.
+        const ECHO: Duration = Duration::from_millis(250);
+        let Some(current) = self.slabs.get_mut(&slab_id) else { return };
+        if deadline <= now {
+            self.slabs.remove(&slab_id);
+            self.gone.insert(slab_id, now);
+            self.grant.announce(slab_id, now);
+            self.grant.free_slab(slab_id);
+        } else if current.is_none_or(|current| deadline + ECHO < current) {
+            *current = Some(deadline);
+            self.grant.announce(slab_id, deadline);
+        }
+    }
+
+    /// Frees what is due, and says whether there was any.
+    pub fn enforce_deadlines(&mut self, now: Instant) -> bool {
+        let expired = self.expires_at.is_some_and(|expires_at| expires_at <= now);
+        if expired {
+            self.expires_at = None;
+            self.grant.close();
+        }
+        let is_due = |deadline: &Option<Instant>| expired || deadline.is_some_and(|at| at <= now);
+        let due: Vec<u32> =
+            self.slabs.iter().filter(|(_, at)| is_due(at)).map(|(&id, _)| id).collect();
+        for &slab_id in &due {
+            self.revoke(slab_id, now, now);
+        }
+        self.grant.forget_notices(now, NOTICE_KEPT);
+        expired || !due.is_empty()
+    }
+
+    /// None for an expired grant: running out is no revocation. If it turns out to have been
+    /// renewed, its slabs are reported as gone then.
+    pub fn status(&self, grant_id: &str, now: Instant) -> Option<GrantStatus> {
+        self.expires_at?;
+        let leaving = self.slabs.iter().filter_map(|(&slab_id, deadline)| {
+            let in_seconds = (*deadline)?.duration_since(now).as_secs_f64();
+            Some(Revocation { slab_id, in_seconds })
+        });
+        let gone = self.gone.iter().map(|(&slab_id, &at)| Revocation {
+            slab_id,
+            in_seconds: -now.duration_since(at).as_secs_f64(),
+        });
+        Some(GrantStatus {
+            grant_id: grant_id.to_owned(),
+            slab_ids: self.slabs.keys().copied().collect(),
+            revocations: leaving.chain(gone).collect(),
+        })
+    }
+}
+
+impl Drop for Tenancy {
+    /// Connection threads may outlive us by a moment, so the memory does not wait for them.
+    fn drop(&mut self) {
+        self.grant.close();
+        self.slabs.keys().for_each(|&slab_id| self.grant.free_slab(slab_id));
+    }
+}

@@ -1,0 +1,177 @@
+"""A plain client of the slab wire format, for looking at and altering what a producer stores."""
+
+import hmac
+import os
+import socket
+import struct
+
+SLAB_BYTES = 64 << 20
+MAX_DATA_BYTES = 1 << 20
+PREAMBLE = b"MTSLAB" + struct.pack("<H", 1)
+HEADER = struct.Struct("<BxHII")
+EXTENT = struct.Struct("<III")
+READ, WRITE, DONE, THROTTLED, FENCED, NOTICE = 1, 2, 16, 17, 18, 19
+OK, GONE, OUT_OF_BOUNDS = 0, 1, 2
+
+
+class SlabError(Exception):
+    pass
+
+
+class Refused(SlabError):
+    pass
+
+
+class Busy(SlabError):
+    pass
+
+
+class Fenced(SlabError):
+    pass
+
+
+class Gone(SlabError):
+    pass
+
+
+class OutOfBounds(SlabError):
+    pass
+
+
+class Throttled(SlabError):
+    def __init__(self, wait_seconds):
+        super().__init__(f"wait {wait_seconds} s")
+        self.wait_seconds = wait_seconds
+
+
+class SlabClient:
+    """One connection to a grant.
+
+    >>> with SlabClient(grant.address, grant.id, grant.secret) as slabs:
+    ...     slabs.read(grant.slab_ids[0], 0, 4096)
+    """
+
+    def __init__(self, address, grant_id, secret, write_epoch=0):
+        host, _, port = address.rpartition(":")
+        self.socket = socket.create_connection((host.strip("[]"), int(port)), timeout=30)
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.notices = []  # Each is (slab_id, remaining_ms).
+        self._tag = 0
+        try:
+            self.incarnation = self._shake_hands(grant_id, bytes.fromhex(secret), write_epoch)
+        except BaseException:
+            self.close()
+            raise
+
+    @classmethod
+    def beside_writer(cls, address, grant_id, secret):
+        """Connect at the grant's current write epoch: able to write, without fencing its owner."""
+        for write_epoch in range(1000):
+            client = cls(address, grant_id, secret, write_epoch)
+            try:
+                client.write_many([])
+            except Fenced:
+                client.close()
+            else:
+                return client
+        raise Fenced("the write epoch is too high to find by counting")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    def close(self):
+        self.socket.close()
+
+    def _shake_hands(self, grant_id, secret, write_epoch):
+        hello = struct.pack("<32sQ32s", grant_id.encode(), write_epoch, os.urandom(32))
+        self.socket.sendall(PREAMBLE + hello)
+        assert self._receive(len(PREAMBLE)) == PREAMBLE
+        transcript = PREAMBLE + hello + self._receive(32)
+
+        def proof(label, incarnation):
+            return hmac.digest(
+                secret, label + transcript + struct.pack("<Q", incarnation), "sha256"
+            )
+
+        self.socket.sendall(proof(b"consumer", 0))
+        status, incarnation, their_proof = struct.unpack("<BQ32s", self._receive(41))
+        if status:
+            raise {1: Refused, 2: Busy}[status](grant_id)
+        assert their_proof == proof(b"producer", incarnation)
+        return incarnation
+
+    def _receive(self, length):
+        received = bytearray()
+        while len(received) < length:
+            if not (part := self.socket.recv(length - len(received))):
+                raise ConnectionResetError("the producer closed the connection")
+            received += part
+        return bytes(received)
+
+    def frame(self, kind, extents, data=b""):
+        self._tag += 1
+        body = b"".join(EXTENT.pack(*extent) for extent in extents) + data
+        return HEADER.pack(kind, len(extents), self._tag, len(body)) + body
+
+    def reply(self):
+        """The next reply's tag, outcomes and data. Notices before it are added to `notices`."""
+        while True:
+            kind, count, tag, length = HEADER.unpack(self._receive(HEADER.size))
+            body = self._receive(length)
+            if kind == THROTTLED:
+                raise Throttled(struct.unpack("<I", body)[0] / 1e6)
+            if kind == FENCED:
+                raise Fenced
+            if kind == DONE:
+                return tag, list(body[:count]), body[count:]
+            assert kind == NOTICE
+            self.notices += struct.iter_unpack("<II", body)
+
+    def _call(self, kind, extents, data=b""):
+        self.socket.sendall(self.frame(kind, extents, data))
+        tag, outcomes, data = self.reply()
+        assert tag == self._tag
+        return outcomes, data
+
+    def ping(self):
+        """Returns the notices that came with the reply."""
+        known = len(self.notices)
+        self._call(READ, [])
+        return self.notices[known:]
+
+    def read_many(self, extents):
+        """Takes (slab_id, offset, length) tuples. Returns the outcomes and the good ones' bytes."""
+        return self._call(READ, extents)
+
+    def write_many(self, writes):
+        """Takes (slab_id, offset, data) tuples. Returns the outcomes."""
+        extents = [(slab_id, offset, len(data)) for slab_id, offset, data in writes]
+        return self._call(WRITE, extents, b"".join(data for _, _, data in writes))[0]
+
+    def read(self, slab_id, offset=0, length=SLAB_BYTES):
+        parts = []
+        for start in range(0, length, MAX_DATA_BYTES):
+            extent = (slab_id, offset + start, min(length - start, MAX_DATA_BYTES))
+            outcomes, data = self.read_many([extent])
+            _check(outcomes[0], slab_id)
+            parts.append(data)
+        return b"".join(parts)
+
+    def write(self, slab_id, offset, data):
+        for start in range(0, len(data), MAX_DATA_BYTES):
+            part = data[start : start + MAX_DATA_BYTES]
+            _check(self.write_many([(slab_id, offset + start, part)])[0], slab_id)
+
+    def fill(self, slab_id):
+        """Make the whole slab resident."""
+        data = os.urandom(MAX_DATA_BYTES)
+        for offset in range(0, SLAB_BYTES, MAX_DATA_BYTES):
+            self.write(slab_id, offset, data)
+
+
+def _check(outcome, slab_id):
+    if outcome != OK:
+        raise {GONE: Gone, OUT_OF_BOUNDS: OutOfBounds}[outcome](slab_id)
