@@ -1,1 +1,19 @@
+//! A private cache whose values live, sealed, in leased slabs.
+//!
+//! The keys, the index and the allocator stay in this process. So a read is one round trip,
+//! eviction costs no traffic, and a producer sees nothing but bytes at offsets.
 
+mod cache;
+mod eviction;
+mod fetch;
+mod free_list;
+mod index;
+mod keeper;
+mod keys;
+mod space;
+mod stats;
+mod store;
+
+pub use cache::{Cache, CacheError, Key, MAX_KEY_BYTES, MAX_VALUE_BYTES, Options};
+pub use fetch::Values;
+pub use stats::{Counts, Stats};

@@ -1,1 +1,48 @@
+//! `memtrade._core`: turns Python's values into the cache's, and lets go of the GIL around it.
 
+mod arguments;
+mod cache;
+mod errors;
+mod fork;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _core {
+    use std::time::{Duration, Instant};
+
+    use memtrade_transport::{Endpoint, read_raw};
+    use memtrade_wire::frame::Extent;
+    use pyo3::exceptions::PyValueError;
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::cache::PyCache;
+    #[pymodule_export]
+    use crate::errors::{Closed, Forked, Refused, Unreachable};
+
+    #[pymodule_export]
+    const MAX_KEY_BYTES: usize = memtrade_cache::MAX_KEY_BYTES;
+    #[pymodule_export]
+    const MAX_VALUE_BYTES: usize = memtrade_cache::MAX_VALUE_BYTES;
+
+    const READ_SLAB_TIMEOUT: Duration = Duration::from_secs(30);
+
+    /// Bytes exactly as a producer holds them.
+    #[pyfunction]
+    fn read_slab(
+        py: Python<'_>,
+        address: String,
+        grant_id: String,
+        secret_hex: &str,
+        slab_id: u32,
+        offset: u32,
+        length: u32,
+    ) -> PyResult<Vec<u8>> {
+        let secret = hex::decode(secret_hex).map_err(|it| PyValueError::new_err(it.to_string()))?;
+        let endpoint = Endpoint { address, grant_id, secret };
+        let deadline = Instant::now() + READ_SLAB_TIMEOUT;
+        py.detach(|| read_raw(&endpoint, Extent { slab_id, offset, length }, deadline))
+            .map_err(|error| Unreachable::new_err(format!("{}: {error}", endpoint.address)))
+    }
+}

@@ -1,0 +1,135 @@
+//! Key to entry. The entries lie in one dense array, so that eviction can sample them evenly.
+
+use ahash::RandomState;
+use hashbrown::HashTable;
+
+use crate::keys::{KeyRef, Keys};
+use crate::space::Place;
+
+pub(crate) const NEVER: u64 = u64::MAX;
+
+/// All that is known of a value beside its key.
+#[derive(Debug, Clone, Copy)]
+#[repr(C, packed(2))]
+pub(crate) struct Entry {
+    pub place: Place,
+    /// The nonce that the value was sealed with.
+    pub version: u64,
+    /// On the store's clock.
+    pub expires_at_ms: u64,
+    pub sealed_bytes: u32,
+    /// The store's count of accesses when this entry was last used.
+    pub used_at: u32,
+    pub is_text_key: bool,
+}
+
+impl Entry {
+    pub fn at(place: Place, version: u64, sealed_bytes: u32) -> Self {
+        Self { place, version, expires_at_ms: NEVER, sealed_bytes, used_at: 0, is_text_key: false }
+    }
+}
+
+struct Row {
+    entry: Entry,
+    key: KeyRef,
+}
+
+const _: () = assert!(size_of::<Row>() == 40, "the index's size per entry is a published figure");
+
+#[derive(Default)]
+pub(crate) struct Index {
+    positions: HashTable<u32>,
+    rows: Vec<Row>,
+    keys: Keys,
+    hasher: RandomState,
+}
+
+impl Index {
+    pub fn len(&self) -> usize {
+        self.rows.len()
+    }
+
+    /// What the entries and their keys occupy; falls with each removal.
+    pub fn used_bytes(&self) -> usize {
+        self.rows.len() * size_of::<Row>() + self.keys.used_bytes()
+    }
+
+    pub fn table_bytes(&self) -> usize {
+        self.positions.allocation_size()
+    }
+
+    pub fn find(&self, key: &[u8]) -> Option<usize> {
+        let is_match = |&position: &u32| self.key(position as usize) == key;
+        self.positions.find(self.hasher.hash_one(key), is_match).map(|&found| found as usize)
+    }
+
+    pub fn key(&self, position: usize) -> &[u8] {
+        self.keys.get(self.rows[position].key)
+    }
+
+    pub fn entry(&self, position: usize) -> &Entry {
+        &self.rows[position].entry
+    }
+
+    pub fn entry_mut(&mut self, position: usize) -> &mut Entry {
+        &mut self.rows[position].entry
+    }
+
+    /// `key` must not be present.
+    pub fn insert(&mut self, key: &[u8], entry: Entry) {
+        let Self { positions, rows, keys, hasher } = self;
+        let position = u32::try_from(rows.len()).expect("the store bounds its entries");
+        rows.push(Row { entry, key: keys.add(key) });
+        let hash_of = |&position: &u32| hasher.hash_one(keys.get(rows[position as usize].key));
+        positions.insert_unique(hasher.hash_one(key), position, hash_of);
+    }
+
+    /// The last entry takes the freed position. So a walk from the end to the start sees every
+    /// entry that stays throughout, whatever is removed meanwhile.
+    pub fn remove(&mut self, position: usize) -> Entry {
+        let last = self.rows.len() - 1;
+        self.slot_of(position).remove();
+        if position != last {
+            *self.slot_of(last).get_mut() = position as u32;
+        }
+        let row = self.rows.swap_remove(position);
+        self.keys.remove(row.key);
+        row.entry
+    }
+
+    fn slot_of(&mut self, position: usize) -> hashbrown::hash_table::OccupiedEntry<'_, u32> {
+        let hash = self.hasher.hash_one(self.key(position));
+        let slot = self.positions.find_entry(hash, |&found| found as usize == position);
+        slot.expect("every row is in the table")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn it_agrees_with_a_hash_map(
+            toggles in prop::collection::vec((0..3u8, 0..14usize), 0..300),
+        ) {
+            let (mut index, mut model) = (Index::default(), HashMap::new());
+            for (version, (byte, length)) in (0..).zip(toggles) {
+                let key = vec![byte; length];
+                match index.find(&key) {
+                    Some(at) => prop_assert_eq!(Some(index.remove(at).version), model.remove(&key)),
+                    None => {
+                        index.insert(&key, Entry::at(Place::SCATTERED, version, 0));
+                        prop_assert_eq!(model.insert(key, version), None);
+                    }
+                }
+            }
+            let rows = (0..index.len()).map(|at| (index.key(at).to_vec(), index.entry(at).version));
+            prop_assert_eq!(rows.collect::<HashMap<_, _>>(), model);
+        }
+    }
+}

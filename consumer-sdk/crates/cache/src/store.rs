@@ -1,0 +1,223 @@
+//! The cache's bookkeeping, behind one lock. Nothing here waits for the network.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use memtrade_transport::{Link, Write};
+use memtrade_wire::SLAB_BYTES;
+
+use crate::cache::Key;
+use crate::eviction::Eviction;
+use crate::index::{Entry, Index, NEVER};
+use crate::space::{Place, Space, footprint};
+use crate::stats::Counts;
+
+/// Once one part in this many is free and still no hole fits, scatter rather than evict more.
+const FRAGMENTATION_PARTS: u64 = 12;
+/// Tiny values must not make the local index rival the memory that it manages.
+const INDEX_PARTS: u64 = 2;
+
+/// A value that is ready to be stored.
+pub(crate) struct Sealed {
+    pub version: u64,
+    pub bytes: Arc<Vec<u8>>,
+}
+
+/// The links whose queues a write has filled. The writer waits for them after unlocking.
+pub(crate) type FullLinks = Vec<Arc<Link>>;
+
+pub(crate) struct Store {
+    pub index: Index,
+    pub space: Space,
+    pub counts: Counts,
+    pub sealed_bytes: u64,
+    eviction: Eviction,
+    started_at: Instant,
+    /// No entry is dead before this time, other than those that the sweep under way will reach.
+    sweep_due_at_ms: u64,
+}
+
+impl Store {
+    pub fn new() -> Self {
+        Self {
+            index: Index::default(),
+            space: Space::default(),
+            counts: Counts::default(),
+            sealed_bytes: 0,
+            eviction: Eviction::default(),
+            started_at: Instant::now(),
+            sweep_due_at_ms: NEVER,
+        }
+    }
+
+    fn now_ms(&self) -> u64 {
+        self.started_at.elapsed().as_millis() as u64
+    }
+
+    /// The key's position, unless its value has expired or lost a slab.
+    pub fn find_live(&mut self, key: &[u8]) -> Option<usize> {
+        self.index.find(key).filter(|&position| !self.remove_if_dead(position))
+    }
+
+    pub fn find_version(&mut self, key: &[u8], version: u64) -> Option<usize> {
+        self.find_live(key).filter(|&position| self.index.entry(position).version == version)
+    }
+
+    pub fn remove_if_dead(&mut self, position: usize) -> bool {
+        let entry = self.index.entry(position);
+        if entry.expires_at_ms != NEVER && entry.expires_at_ms <= self.now_ms() {
+            self.counts.expirations += 1;
+        } else if self.space.slabs_under(entry).any(|slab| slab.is_none()) {
+            self.counts.lost_entries += 1;
+        } else {
+            return false;
+        }
+        self.remove(position);
+        true
+    }
+
+    pub fn touch(&mut self, position: usize) {
+        self.eviction.touch(self.index.entry_mut(position));
+    }
+
+    pub fn delete(&mut self, key: &[u8]) -> bool {
+        self.find_live(key).map(|position| self.remove(position)).is_some()
+    }
+
+    pub fn remove(&mut self, position: usize) {
+        let entry = self.index.remove(position);
+        self.space.free(&entry);
+        self.sealed_bytes -= u64::from(entry.sealed_bytes);
+    }
+
+    pub fn clear(&mut self) {
+        self.index = Index::default();
+        self.space.clear();
+        self.sealed_bytes = 0;
+    }
+
+    /// Replaces the key's value. The old one is gone even if there is no room for the new.
+    pub fn put(
+        &mut self,
+        key: Key<'_>,
+        value: &Sealed,
+        ttl: Option<Duration>,
+    ) -> Option<FullLinks> {
+        self.delete(key.bytes);
+        let place = self.allocate(value, true)?;
+        let expires_at = ttl.map(|ttl| self.started_at.elapsed().saturating_add(ttl));
+        let expires_at_ms = expires_at.and_then(|at| at.as_millis().try_into().ok());
+        let mut entry = Entry {
+            expires_at_ms: expires_at_ms.unwrap_or(NEVER),
+            is_text_key: key.is_text,
+            ..Entry::at(place, value.version, value.bytes.len() as u32)
+        };
+        self.eviction.touch(&mut entry);
+        self.counts.writes += 1;
+        Some(self.enter(key.bytes, entry, value))
+    }
+
+    /// Gives the key's value a new place, unless it has changed since `old_version` was read.
+    /// None if there is no room, and then the value stays where it is.
+    pub fn relocate(
+        &mut self,
+        key: &[u8],
+        old_version: u64,
+        value: &Sealed,
+        may_evict: bool,
+    ) -> Option<FullLinks> {
+        if self.find_version(key, old_version).is_none() {
+            return Some(FullLinks::new());
+        }
+        let place = self.allocate(value, may_evict)?;
+        let Some(position) = self.find_version(key, old_version) else {
+            // It was the one to be evicted.
+            self.space.free(&Entry::at(place, value.version, value.bytes.len() as u32));
+            return Some(FullLinks::new());
+        };
+        let entry = Entry { place, version: value.version, ..*self.index.entry(position) };
+        self.remove(position);
+        self.counts.moved_entries += 1;
+        Some(self.enter(key, entry, value))
+    }
+
+    /// Queues the writes under the same lock that shows the entry, so a reader finds each byte
+    /// either in a queue or at its producer.
+    fn enter(&mut self, key: &[u8], entry: Entry, value: &Sealed) -> FullLinks {
+        let mut full_links = FullLinks::new();
+        self.space.for_each_piece(&entry, |link, extent, start| {
+            let write =
+                Write { version: value.version, sealed: value.bytes.clone(), start, extent };
+            if link.write(write) && !full_links.iter().any(|full| Arc::ptr_eq(full, link)) {
+                full_links.push(link.clone());
+            }
+        });
+        self.index.insert(key, entry);
+        self.sealed_bytes += u64::from(entry.sealed_bytes);
+        self.sweep_due_at_ms = self.sweep_due_at_ms.min(entry.expires_at_ms);
+        full_links
+    }
+
+    fn allocate(&mut self, value: &Sealed, may_evict: bool) -> Option<Place> {
+        let sealed_bytes = value.bytes.len() as u32;
+        let wanted = u64::from(footprint(sealed_bytes));
+        while self.is_index_full() && self.evict_one() {}
+        loop {
+            if let Some(place) = self.space.take_one_run(sealed_bytes) {
+                return Some(place);
+            }
+            let room = self.space.room();
+            if room.capacity_bytes < wanted {
+                return None;
+            }
+            let enough = wanted.max(room.capacity_bytes / FRAGMENTATION_PARTS);
+            if room.free_bytes >= enough || !may_evict || !self.evict_one() {
+                return self.space.take_scattered(sealed_bytes, value.version);
+            }
+        }
+    }
+
+    fn is_index_full(&self) -> bool {
+        let leased_bytes = self.space.slabs().len() as u64 * u64::from(SLAB_BYTES);
+        self.index.used_bytes() as u64 > leased_bytes / INDEX_PARTS
+            || self.index.len() >= u32::MAX as usize
+    }
+
+    fn evict_one(&mut self) -> bool {
+        let Some(position) = self.eviction.choose(&self.index, self.now_ms()) else { return false };
+        if !self.remove_if_dead(position) {
+            self.remove(position);
+            self.counts.evictions += 1;
+        }
+        true
+    }
+
+    /// Whatever is still on the slab turns into misses.
+    pub fn drop_slab(&mut self, number: u32) {
+        let is_lost = self.space.remove_slab(number).is_some_and(|held| !held.is_given_up);
+        self.counts.lost_slabs += u64::from(is_lost);
+        self.sweep_due_at_ms = 0;
+    }
+
+    /// The cursor of a new sweep for dead entries; zero if there cannot be any.
+    pub fn start_sweep(&mut self) -> usize {
+        if self.sweep_due_at_ms > self.now_ms() {
+            return 0;
+        }
+        self.sweep_due_at_ms = NEVER;
+        self.index.len()
+    }
+
+    /// Looks at up to `limit` entries below `cursor`, and returns the next cursor.
+    pub fn sweep(&mut self, cursor: usize, limit: usize) -> usize {
+        let end = cursor.min(self.index.len());
+        let start = end.saturating_sub(limit);
+        for position in (start..end).rev() {
+            if !self.remove_if_dead(position) {
+                let expires_at_ms = self.index.entry(position).expires_at_ms;
+                self.sweep_due_at_ms = self.sweep_due_at_ms.min(expires_at_ms);
+            }
+        }
+        start
+    }
+}

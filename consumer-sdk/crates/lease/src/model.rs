@@ -1,0 +1,100 @@
+//! The parts of the broker's API that upkeep needs.
+
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LeaseState {
+    Pending,
+    Active,
+    Ended,
+}
+
+#[derive(Clone, Deserialize)]
+pub struct Lease {
+    pub id: String,
+    pub state: LeaseState,
+    pub end_reason: Option<String>,
+    pub version: u64,
+    pub slabs: usize,
+    pub min_slabs: usize,
+    pub granted_slabs: usize,
+    pub grants: Vec<Grant>,
+    pub duration_seconds: f64,
+    expires_in_seconds: Option<f64>,
+    /// Times travel as seconds remaining, so they count from here.
+    #[serde(skip, default = "Instant::now")]
+    received_at: Instant,
+}
+
+impl Lease {
+    pub fn term(&self) -> Duration {
+        seconds(self.duration_seconds)
+    }
+
+    pub fn expires_at(&self) -> Option<Instant> {
+        self.expires_in_seconds.map(|remaining| self.received_at + seconds(remaining))
+    }
+
+    /// When one of `grant`'s slabs will be taken back, if it is under notice.
+    pub fn revoked_at(&self, grant: &Grant, slab_id: u32) -> Option<Instant> {
+        let revocation = grant.revocations.iter().find(|notice| notice.slab_id == slab_id)?;
+        Some(self.received_at + seconds(revocation.in_seconds))
+    }
+}
+
+#[derive(Clone, Deserialize)]
+pub struct Grant {
+    pub id: String,
+    pub producer_id: String,
+    pub address: String,
+    #[serde(with = "hex")]
+    pub secret: Vec<u8>,
+    pub slab_ids: Vec<u32>,
+    revocations: Vec<Revocation>,
+}
+
+#[derive(Clone, Deserialize)]
+struct Revocation {
+    slab_id: u32,
+    in_seconds: f64,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct GrantSlabs {
+    pub grant_id: String,
+    pub slab_ids: Vec<u32>,
+}
+
+/// What the consumer sees of its producers now.
+#[derive(Debug, Clone, Default, Serialize)]
+pub struct Report {
+    pub latencies: Vec<Latency>,
+    pub failures: Vec<Failure>,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Latency {
+    pub grant_id: String,
+    pub round_trip_ms: f64,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Failure {
+    pub grant_id: String,
+    pub reason: FailureReason,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum FailureReason {
+    Unreachable,
+    Corrupt,
+}
+
+/// Clamped, so that no number from the broker can overflow a clock.
+fn seconds(count: f64) -> Duration {
+    Duration::from_secs_f64(count.clamp(0.0, f64::from(u32::MAX)))
+}

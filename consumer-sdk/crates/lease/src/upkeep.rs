@@ -1,0 +1,293 @@
+//! One thread follows the lease with long polls. Another renews it, reports on its producers, and
+//! takes a new lease if this one lapses.
+
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::broker::{Broker, LeaseError};
+use crate::model::{GrantSlabs, Lease, LeaseState, Report};
+
+const TICK: Duration = Duration::from_millis(100);
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+const LATENCY_REPORT_INTERVAL: Duration = Duration::from_secs(300);
+
+/// How the upkeep is going.
+#[derive(Debug, Clone, Serialize)]
+pub struct Standing {
+    pub lease_state: LeaseState,
+    /// Why the last call to the broker failed, until one of its kind succeeds.
+    pub lease_error: Option<String>,
+    pub renewals: u64,
+    /// None while the broker cannot be reached.
+    #[serde(skip)]
+    pub in_touch_since: Option<Instant>,
+}
+
+pub struct Upkeep {
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    broker: Broker,
+    request: Value,
+    state: Mutex<State>,
+    released: Condvar,
+    on_change: Box<dyn Fn() + Send + Sync>,
+}
+
+struct State {
+    lease: Arc<Lease>,
+    /// The holder wanted this lease once; one that never became active is not taken again.
+    was_active: bool,
+    report: Report,
+    latency_due_at: Instant,
+    renewals: u64,
+    chore_error: Option<String>,
+    watch_error: Option<String>,
+    in_touch_since: Option<Instant>,
+    is_released: bool,
+}
+
+enum Chore {
+    Renew,
+    Report(Report),
+    LeaseAgain,
+}
+
+impl Upkeep {
+    /// Takes the lease that `request` describes. `on_change` is called after each change to it.
+    pub fn start(
+        broker: Broker,
+        request: Value,
+        on_change: impl Fn() + Send + Sync + 'static,
+    ) -> Result<Self, LeaseError> {
+        let lease = broker.create(&request)?;
+        let state = State {
+            was_active: lease.state == LeaseState::Active,
+            lease: Arc::new(lease),
+            report: Report::default(),
+            latency_due_at: Instant::now(),
+            renewals: 0,
+            chore_error: None,
+            watch_error: None,
+            in_touch_since: Some(Instant::now()),
+            is_released: false,
+        };
+        let shared = Arc::new(Shared {
+            broker,
+            request,
+            state: Mutex::new(state),
+            released: Condvar::new(),
+            on_change: Box::new(on_change),
+        });
+        let upkeep = Self { shared };
+        upkeep.spawn("memtrade-watch", Shared::watch)?;
+        upkeep.spawn("memtrade-renew", Shared::do_chores)?;
+        Ok(upkeep)
+    }
+
+    fn spawn(&self, name: &str, work: fn(&Shared)) -> Result<(), LeaseError> {
+        let shared = self.shared.clone();
+        let spawned = thread::Builder::new().name(name.to_owned()).spawn(move || work(&shared));
+        spawned.map(drop).map_err(|error| LeaseError::Unreachable(format!("no thread: {error}")))
+    }
+
+    pub fn lease(&self) -> Arc<Lease> {
+        self.shared.lock().lease.clone()
+    }
+
+    pub fn standing(&self) -> Standing {
+        let state = self.shared.lock();
+        let is_over =
+            state.is_released || state.lease.expires_at().is_some_and(|at| at <= Instant::now());
+        Standing {
+            lease_state: if is_over { LeaseState::Ended } else { state.lease.state },
+            lease_error: state.chore_error.clone().or_else(|| state.watch_error.clone()),
+            renewals: state.renewals,
+            in_touch_since: state.in_touch_since,
+        }
+    }
+
+    /// Replaces what is waiting to be reported, so a producer that recovers while the broker is
+    /// down is never reported.
+    pub fn observe(&self, report: Report) {
+        let mut state = self.shared.lock();
+        let is_new = |id: &str| state.report.latencies.iter().all(|known| known.grant_id != id);
+        if report.latencies.iter().any(|latency| is_new(&latency.grant_id)) {
+            state.latency_due_at = Instant::now();
+        }
+        state.report = report;
+    }
+
+    /// When shrinking, the slabs in `release` go first.
+    pub fn resize(&self, slabs: usize, release: &[GrantSlabs]) -> Result<(), LeaseError> {
+        let change = json!({ "slabs": slabs, "release": release });
+        self.shared.accept(self.shared.broker.update(&self.lease().id, &change)?);
+        Ok(())
+    }
+
+    /// If the broker cannot be reached, the lease is left to expire.
+    pub fn release(&self) {
+        if !std::mem::replace(&mut self.shared.lock().is_released, true) {
+            self.shared.released.notify_all();
+            let _ = self.shared.broker.release(&self.lease().id);
+        }
+    }
+}
+
+impl Drop for Upkeep {
+    fn drop(&mut self) {
+        self.release();
+    }
+}
+
+impl Shared {
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap()
+    }
+
+    /// False once the lease is released.
+    fn sleep(&self, pause: Duration) -> bool {
+        let waited = self.released.wait_timeout_while(self.lock(), pause, |s| !s.is_released);
+        !waited.unwrap().0.is_released
+    }
+
+    /// Replies to different threads can overtake each other, so only a later version counts.
+    fn accept(&self, lease: Lease) {
+        let mut state = self.lock();
+        state.in_touch_since.get_or_insert_with(Instant::now);
+        if lease.id == state.lease.id && lease.version >= state.lease.version {
+            state.was_active |= lease.state == LeaseState::Active;
+            state.lease = Arc::new(lease);
+            drop(state);
+            (self.on_change)();
+        }
+    }
+
+    fn note_failure(&self, lease: &Lease, error: &LeaseError) {
+        match error {
+            // A broker restored from an older backup does not know the lease.
+            LeaseError::Refused { status: 404, .. } => {
+                let mut gone = lease.clone();
+                (gone.state, gone.grants) = (LeaseState::Ended, Vec::new());
+                self.accept(gone);
+            }
+            _ => self.lock().in_touch_since = None,
+        }
+    }
+
+    fn watch(&self) {
+        let mut pause = Duration::ZERO;
+        while self.sleep(pause) {
+            let lease = self.lock().lease.clone();
+            if lease.state == LeaseState::Ended {
+                pause = TICK;
+                continue;
+            }
+            let outcome = self.broker.watch(&lease);
+            self.lock().watch_error = outcome.as_ref().err().map(ToString::to_string);
+            match outcome {
+                Ok(newer) => {
+                    // A broker that is shutting down answers at once; do not spin on it.
+                    pause = if newer.version > lease.version { Duration::ZERO } else { TICK };
+                    self.accept(newer);
+                }
+                Err(error) => {
+                    self.note_failure(&lease, &error);
+                    pause = longer(pause, &lease);
+                }
+            }
+        }
+    }
+
+    fn do_chores(&self) {
+        let mut pause = TICK;
+        while self.sleep(pause) {
+            let (lease, chores) = self.lock().due_chores();
+            if chores.is_empty() {
+                continue;
+            }
+            // A renewal that is refused must not hold up the reports.
+            let errors = chores.into_iter().filter_map(|chore| self.perform(chore, &lease).err());
+            let error = errors.collect::<Vec<_>>().into_iter().next();
+            pause = if error.is_some() { longer(pause, &lease) } else { TICK };
+            self.lock().chore_error = error.map(|error| error.to_string());
+        }
+    }
+
+    fn perform(&self, chore: Chore, lease: &Lease) -> Result<(), LeaseError> {
+        match chore {
+            Chore::Renew => {
+                let renewal = json!({ "duration_seconds": lease.duration_seconds });
+                self.accept(self.broker.update(&lease.id, &renewal)?);
+                self.lock().renewals += 1;
+            }
+            Chore::Report(report) => {
+                self.accept(self.broker.report(&lease.id, &report)?);
+                self.lock().latency_due_at = Instant::now() + LATENCY_REPORT_INTERVAL;
+            }
+            Chore::LeaseAgain => {
+                let successor = self.broker.create(&self.successor_request(lease))?;
+                let mut state = self.lock();
+                if state.is_released {
+                    drop(state);
+                    return self.broker.release(&successor.id).map(drop);
+                }
+                state.lease = Arc::new(successor);
+                state.watch_error = None;
+                drop(state);
+                (self.on_change)();
+            }
+        }
+        Ok(())
+    }
+
+    /// Some memory is better than none now, and the broker tops a short lease up.
+    fn successor_request(&self, lease: &Lease) -> Value {
+        let mut request = self.request.clone();
+        let spread = (request["spread"].as_u64().unwrap_or(1) as usize).min(lease.slabs);
+        request["slabs"] = json!(lease.slabs);
+        request["min_slabs"] = json!(spread);
+        request["spread"] = json!(spread);
+        request
+    }
+}
+
+impl State {
+    fn due_chores(&self) -> (Arc<Lease>, Vec<Chore>) {
+        let (lease, now) = (&self.lease, Instant::now());
+        let mut chores = Vec::new();
+        match lease.state {
+            LeaseState::Pending => {}
+            LeaseState::Active => {
+                if lease.expires_at().is_some_and(|at| at <= now + lease.term() / 2) {
+                    chores.push(Chore::Renew);
+                }
+                let is_live = |id: &str| lease.grants.iter().any(|grant| grant.id == id);
+                let mut report = self.report.clone();
+                report.failures.retain(|failure| is_live(&failure.grant_id));
+                report.latencies.retain(|it| is_live(&it.grant_id) && self.latency_due_at <= now);
+                if !(report.failures.is_empty() && report.latencies.is_empty()) {
+                    chores.push(Chore::Report(report));
+                }
+            }
+            // Whoever released the lease meant to stop paying.
+            LeaseState::Ended => {
+                if self.was_active && lease.end_reason.as_deref() != Some("released") {
+                    chores.push(Chore::LeaseAgain);
+                }
+            }
+        }
+        (lease.clone(), chores)
+    }
+}
+
+/// Backs off, but leaves several tries within the second half of a short term.
+fn longer(pause: Duration, lease: &Lease) -> Duration {
+    (pause * 2).min(LONGEST_PAUSE).min(lease.term() / 10).max(FIRST_PAUSE)
+}

@@ -1,0 +1,231 @@
+//! `_core.Cache`; `_core.pyi` has its signatures.
+
+use std::time::{Duration, Instant};
+
+use memtrade_cache::{Cache, CacheError, Options};
+use memtrade_lease::{Broker, LeaseState};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyList, PyString};
+
+use crate::arguments::{self, duration, optional_duration};
+use crate::errors::{Forked, Refused, Unreachable, to_python};
+use crate::fork::ProcessLocal;
+
+/// How often a long wait looks for Ctrl-C.
+const SIGNAL_INTERVAL: Duration = Duration::from_millis(100);
+
+#[pyclass(frozen, name = "Cache", module = "memtrade._core")]
+pub struct PyCache {
+    cache: ProcessLocal<Cache>,
+    open_timeout: Duration,
+}
+
+impl PyCache {
+    fn cache(&self) -> PyResult<&Cache> {
+        self.cache.get().ok_or_else(|| Forked::new_err("the cache belongs to the parent process"))
+    }
+
+    fn run<T: Send>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&Cache) -> Result<T, CacheError> + Send,
+    ) -> PyResult<T> {
+        let cache = self.cache()?;
+        py.detach(|| work(cache)).map_err(to_python)
+    }
+
+    /// The time in the broker's queue comes on top of the open timeout.
+    fn await_slabs(&self, py: Python<'_>, queue: Duration) -> PyResult<()> {
+        let cache = self.cache()?;
+        let latest = Instant::now() + queue + self.open_timeout;
+        let mut deadline = Instant::now() + self.open_timeout;
+        while !py.detach(|| cache.wait_until_filled(SIGNAL_INTERVAL)) {
+            py.check_signals()?;
+            let lease = cache.pool().upkeep.lease();
+            match lease.state {
+                LeaseState::Pending => deadline = latest.min(Instant::now() + self.open_timeout),
+                LeaseState::Ended => {
+                    let reason = lease.end_reason.as_deref().unwrap_or("unknown");
+                    let detail = format!(
+                        "the lease ended before it was filled ({reason}); \
+                         ask for less, or wait longer"
+                    );
+                    return Err(Refused::new_err((409, "no_capacity", detail, "supply")));
+                }
+                LeaseState::Active => {}
+            }
+            if Instant::now() >= deadline {
+                let (usable, wanted) = (cache.usable_slabs(), lease.min_slabs);
+                if usable >= wanted {
+                    break;
+                }
+                let cause = cache.pool().trouble().unwrap_or("no producer acknowledged".into());
+                return Err(Unreachable::new_err(format!(
+                    "only {usable} of {wanted} slabs could be reached in time ({cause}); \
+                     check that this machine can connect to the producers"
+                )));
+            }
+        }
+        Ok(())
+    }
+}
+
+#[pymethods]
+impl PyCache {
+    #[new]
+    #[pyo3(signature = (*, url, token, request_json, protection, timeout_seconds, open_timeout_seconds))]
+    fn new(
+        py: Python<'_>,
+        url: &str,
+        token: &str,
+        request_json: &str,
+        protection: &str,
+        timeout_seconds: f64,
+        open_timeout_seconds: f64,
+    ) -> PyResult<Self> {
+        let request: serde_json::Map<_, _> = serde_json::from_str(request_json)
+            .map_err(|it| PyValueError::new_err(it.to_string()))?;
+        let queue_seconds = request.get("queue_seconds").and_then(serde_json::Value::as_f64);
+        let queue = optional_duration("queue", queue_seconds.filter(|&seconds| seconds > 0.0))?;
+        let options = Options {
+            protection: protection.parse().map_err(PyValueError::new_err)?,
+            timeout: duration("timeout", timeout_seconds)?,
+        };
+        let open_timeout = duration("the open timeout", open_timeout_seconds)?;
+        let cache = py.detach(|| Cache::open(Broker::new(url, token), request.into(), options));
+        let opened = Self { cache: ProcessLocal::new(cache.map_err(to_python)?), open_timeout };
+        opened.await_slabs(py, queue.unwrap_or_default()).inspect_err(|_| opened.close(py))?;
+        Ok(opened)
+    }
+
+    #[getter]
+    fn lease_id(&self) -> PyResult<String> {
+        Ok(self.cache()?.pool().upkeep.lease().id.clone())
+    }
+
+    #[pyo3(signature = (key, timeout_seconds=None, /))]
+    fn get<'py>(
+        &self,
+        key: &Bound<'py, PyAny>,
+        timeout_seconds: Option<f64>,
+    ) -> PyResult<Option<Bound<'py, PyBytes>>> {
+        let (py, keys) = (key.py(), [arguments::key(key)?.bytes]);
+        let timeout = optional_duration("timeout", timeout_seconds)?;
+        let values = self.run(py, |cache| cache.get_many(&keys, timeout))?;
+        Ok(values.iter().next().flatten().map(|value| PyBytes::new(py, value)))
+    }
+
+    #[pyo3(signature = (keys, timeout_seconds=None, /))]
+    fn get_many<'py>(
+        &self,
+        keys: &Bound<'py, PyAny>,
+        timeout_seconds: Option<f64>,
+    ) -> PyResult<Bound<'py, PyList>> {
+        self.cache()?; // A child must learn that it is one before a generator is used up.
+        let (py, objects) = (keys.py(), keys.try_iter()?.collect::<PyResult<Vec<_>>>()?);
+        let keys = objects.iter().map(|key| Ok(arguments::key(key)?.bytes));
+        let keys = keys.collect::<PyResult<Vec<_>>>()?;
+        let timeout = optional_duration("timeout", timeout_seconds)?;
+        let values = self.run(py, |cache| cache.get_many(&keys, timeout))?;
+        PyList::new(py, values.iter().map(|found| found.map(|value| PyBytes::new(py, value))))
+    }
+
+    #[pyo3(signature = (key, value, ttl_seconds=None, timeout_seconds=None, /))]
+    fn set(
+        &self,
+        key: &Bound<'_, PyAny>,
+        value: Bound<'_, PyAny>,
+        ttl_seconds: Option<f64>,
+        timeout_seconds: Option<f64>,
+    ) -> PyResult<bool> {
+        let value = arguments::value(value)?;
+        let items = [(arguments::key(key)?, value.as_bytes())];
+        let ttl = optional_duration("ttl", ttl_seconds)?;
+        let timeout = optional_duration("timeout", timeout_seconds)?;
+        Ok(self.run(key.py(), |cache| cache.set_many(&items, ttl, timeout))? == 1)
+    }
+
+    #[pyo3(signature = (items, ttl_seconds=None, timeout_seconds=None, /))]
+    fn set_many(
+        &self,
+        items: &Bound<'_, PyAny>,
+        ttl_seconds: Option<f64>,
+        timeout_seconds: Option<f64>,
+    ) -> PyResult<usize> {
+        self.cache()?;
+        let (py, mut objects) = (items.py(), Vec::new());
+        for item in items.try_iter()? {
+            let (key, value): (Bound<'_, PyAny>, Bound<'_, PyAny>) = item?.extract()?;
+            objects.push((key, arguments::value(value)?));
+        }
+        let items = objects.iter().map(|(key, value)| Ok((arguments::key(key)?, value.as_bytes())));
+        let items = items.collect::<PyResult<Vec<_>>>()?;
+        let ttl = optional_duration("ttl", ttl_seconds)?;
+        let timeout = optional_duration("timeout", timeout_seconds)?;
+        self.run(py, |cache| cache.set_many(&items, ttl, timeout))
+    }
+
+    #[pyo3(signature = (key, /))]
+    fn delete(&self, key: &Bound<'_, PyAny>) -> PyResult<bool> {
+        let bytes = arguments::key(key)?.bytes;
+        self.run(key.py(), |cache| cache.delete(bytes))
+    }
+
+    #[pyo3(signature = (key, /))]
+    fn contains(&self, key: &Bound<'_, PyAny>) -> PyResult<bool> {
+        let bytes = arguments::key(key)?.bytes;
+        self.run(key.py(), |cache| cache.contains(bytes))
+    }
+
+    fn clear(&self, py: Python<'_>) -> PyResult<()> {
+        self.run(py, Cache::clear)
+    }
+
+    fn count(&self, py: Python<'_>) -> PyResult<usize> {
+        self.run(py, Cache::count)
+    }
+
+    #[pyo3(signature = (cursor, /))]
+    fn scan<'py>(
+        &self,
+        py: Python<'py>,
+        cursor: Option<usize>,
+    ) -> PyResult<(Bound<'py, PyList>, Option<usize>)> {
+        let mut keys = Vec::new();
+        let next = self.run(py, |cache| {
+            cache.scan(cursor, |key| keys.push((key.bytes.to_vec(), key.is_text)))
+        })?;
+        let objects = keys.iter().map(|(bytes, is_text)| match is_text {
+            true => PyString::new(py, &String::from_utf8_lossy(bytes)).into_any(),
+            false => PyBytes::new(py, bytes).into_any(),
+        });
+        Ok((PyList::new(py, objects)?, next))
+    }
+
+    #[pyo3(signature = (timeout_seconds=None, /))]
+    fn sync(&self, py: Python<'_>, timeout_seconds: Option<f64>) -> PyResult<bool> {
+        let timeout = optional_duration("timeout", timeout_seconds)?;
+        self.run(py, |cache| cache.sync(timeout))
+    }
+
+    #[pyo3(signature = (slabs, /))]
+    fn resize(&self, py: Python<'_>, slabs: usize) -> PyResult<()> {
+        self.run(py, |cache| cache.resize(slabs, self.open_timeout))
+    }
+
+    fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let stats = self.run(py, |cache| Ok(serde_json::json!(cache.stats()).to_string()))?;
+        py.import("json")?.call_method1("loads", (stats,))
+    }
+
+    fn close(&self, py: Python<'_>) {
+        if let Some(cache) = self.cache.get() {
+            py.detach(|| cache.close());
+        }
+    }
+
+    fn export_key(&self) -> PyResult<&[u8]> {
+        Ok(self.cache()?.export_key())
+    }
+}

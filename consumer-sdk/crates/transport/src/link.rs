@@ -1,0 +1,266 @@
+//! All that a consumer holds for one grant: its connections, queued writes and health.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock};
+use std::time::{Duration, Instant};
+
+use memtrade_lease::FailureReason;
+use memtrade_wire::WireError;
+use memtrade_wire::frame::Notice;
+
+use crate::bell::Bell;
+use crate::connection::{Connection, Endpoint, TransportError, remaining};
+use crate::outbox::{Outbox, Write};
+use crate::writer;
+
+const MAX_READERS: usize = 16;
+/// More than a grant can have slabs, so only a misbehaving producer gets here.
+const MAX_NOTICES: usize = 1 << 16;
+
+/// Counts over all of a pool's links.
+#[derive(Default)]
+pub struct Traffic {
+    pub timeouts: AtomicU64,
+    pub throttled: AtomicU64,
+}
+
+pub struct Link {
+    pub(crate) endpoint: Endpoint,
+    /// How long the producer may take over one frame before it counts as down.
+    pub(crate) patience: Duration,
+    pub(crate) traffic: Arc<Traffic>,
+    changed: Arc<Bell>,
+    incarnation: OnceLock<u64>,
+    is_up: AtomicBool,
+    /// A writer ran out of time waiting for room, and there is still none.
+    pub(crate) is_congested: AtomicBool,
+    has_failed_reads: AtomicBool,
+    state: Mutex<State>,
+    pub(crate) work: Condvar,
+    pub(crate) progress: Condvar,
+    readers: Mutex<Readers>,
+    reader_returned: Condvar,
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    pub outbox: Outbox,
+    /// Somebody waits for the outbox to be acknowledged this far.
+    pub flush_until: u64,
+    pub is_closed: bool,
+    pub down_since: Option<Instant>,
+    /// When the first and the last of an unbroken run of reads failed.
+    pub failed_reads: Option<(Instant, Instant)>,
+    pub trouble: Option<String>,
+    pub failure: Option<FailureReason>,
+    pub round_trip: Option<Duration>,
+    /// When each slab goes or went, by the producer's own word.
+    pub notices: HashMap<u32, Instant>,
+}
+
+#[derive(Default)]
+struct Readers {
+    idle: Vec<Connection>,
+    in_use: usize,
+    waiting: usize,
+}
+
+impl Link {
+    pub(crate) fn start(
+        endpoint: Endpoint,
+        patience: Duration,
+        traffic: Arc<Traffic>,
+        changed: Arc<Bell>,
+    ) -> std::io::Result<Arc<Self>> {
+        let link = Arc::new(Self {
+            endpoint,
+            patience,
+            traffic,
+            changed,
+            incarnation: OnceLock::new(),
+            is_up: AtomicBool::new(false),
+            is_congested: AtomicBool::new(false),
+            has_failed_reads: AtomicBool::new(false),
+            state: Mutex::default(),
+            work: Condvar::new(),
+            progress: Condvar::new(),
+            readers: Mutex::default(),
+            reader_returned: Condvar::new(),
+        });
+        let own = link.clone();
+        std::thread::Builder::new()
+            .name("memtrade-write".into())
+            .spawn(move || writer::run(&own))?;
+        Ok(link)
+    }
+
+    pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap()
+    }
+
+    pub fn grant_id(&self) -> &str {
+        &self.endpoint.grant_id
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.is_up.load(Relaxed)
+    }
+
+    pub fn accepts_writes(&self) -> bool {
+        self.is_up() && !self.is_congested.load(Relaxed)
+    }
+
+    /// Queues a write without waiting. If this returns true, call [`Link::wait_for_room`] next.
+    #[must_use]
+    pub fn write(&self, write: Write) -> bool {
+        let mut state = self.lock();
+        if state.is_closed {
+            return false;
+        }
+        let outbox = &mut state.outbox;
+        let (was_empty, had_batch) = (outbox.is_empty(), outbox.has_full_batch());
+        outbox.push(write);
+        let (has_batch, is_full) = (outbox.has_full_batch(), outbox.is_full());
+        drop(state);
+        if was_empty || has_batch != had_batch {
+            self.work.notify_one();
+        }
+        is_full
+    }
+
+    pub fn wait_for_room(&self, deadline: Instant) {
+        let state = self.wait_until(self.lock(), deadline, |state| !state.outbox.is_full());
+        self.is_congested.store(state.outbox.is_full(), Relaxed);
+    }
+
+    /// The sealed value of this version, while the producer may not have it yet.
+    pub fn unacknowledged(&self, version: u64) -> Option<Arc<Vec<u8>>> {
+        self.lock().outbox.find(version)
+    }
+
+    pub fn queued_bytes(&self) -> usize {
+        self.lock().outbox.cost_bytes
+    }
+
+    /// Sends what is queued without delay. Pass the result to [`Link::wait_for_flush`].
+    pub fn start_flush(&self) -> u64 {
+        let mut state = self.lock();
+        state.flush_until = state.outbox.queued_so_far();
+        self.work.notify_one();
+        state.flush_until
+    }
+
+    pub fn wait_for_flush(&self, flush: u64, deadline: Instant) -> bool {
+        let has_landed = |state: &State| state.outbox.acknowledged >= flush;
+        has_landed(&self.wait_until(self.lock(), deadline, has_landed))
+    }
+
+    fn wait_until<'a>(
+        &self,
+        state: MutexGuard<'a, State>,
+        deadline: Instant,
+        is_done: impl Fn(&State) -> bool,
+    ) -> MutexGuard<'a, State> {
+        let timeout = deadline.saturating_duration_since(Instant::now());
+        let keep_waiting = |state: &mut State| self.is_up() && !is_done(state);
+        self.progress.wait_timeout_while(state, timeout, keep_waiting).unwrap().0
+    }
+
+    /// Gives the grant up for good, and has it reported.
+    pub fn fail(&self, reason: FailureReason) {
+        self.lock().failure.get_or_insert(reason);
+        self.close();
+    }
+
+    pub(crate) fn close(&self) {
+        self.lock().is_closed = true;
+        self.set_up(false);
+        self.work.notify_one();
+    }
+
+    pub(crate) fn set_up(&self, is_up: bool) {
+        let mut state = self.lock();
+        self.is_up.store(is_up && !state.is_closed, Relaxed);
+        state.failed_reads = None;
+        state.down_since = (!is_up).then(|| state.down_since.unwrap_or_else(Instant::now));
+        drop(state);
+        self.readers.lock().unwrap().idle.clear();
+        self.progress.notify_all();
+        self.changed.ring();
+    }
+
+    pub(crate) fn take_notice(&self, Notice { slab_id, remaining_ms }: Notice) {
+        let gone_at = Instant::now() + Duration::from_millis(remaining_ms.into());
+        let mut state = self.lock();
+        let known = state.notices.entry(slab_id).or_insert(gone_at);
+        *known = gone_at.min(*known);
+        let is_flooded = state.notices.len() > MAX_NOTICES;
+        drop(state);
+        if is_flooded {
+            self.fail(FailureReason::Corrupt);
+        }
+        self.changed.ring();
+    }
+
+    pub(crate) fn note_slab_gone(&self, slab_id: u32) {
+        self.take_notice(Notice { slab_id, remaining_ms: 0 });
+    }
+
+    /// Fails the link for errors that trying again cannot mend.
+    pub(crate) fn note_error(&self, error: &TransportError) {
+        self.lock().trouble = Some(format!("{}: {error}", self.endpoint.address));
+        match error {
+            TransportError::TimedOut => drop(self.traffic.timeouts.fetch_add(1, Relaxed)),
+            TransportError::Wire(WireError::Malformed(_)) => self.fail(FailureReason::Corrupt),
+            TransportError::Emptied => self.fail(FailureReason::Unreachable),
+            _ => {}
+        }
+    }
+
+    pub(crate) fn note_read(&self, has_worked: bool) {
+        // The flag spares the usual read the lock.
+        if !has_worked || self.has_failed_reads.load(Relaxed) {
+            let (mut state, now) = (self.lock(), Instant::now());
+            let first = state.failed_reads.map_or(now, |(first, _)| first);
+            state.failed_reads = (!has_worked).then_some((first, now));
+            self.has_failed_reads.store(!has_worked, Relaxed);
+        }
+    }
+
+    pub(crate) fn connect(
+        &self,
+        write_epoch: u64,
+        deadline: Instant,
+    ) -> Result<Connection, TransportError> {
+        let connection = Connection::open(&self.endpoint, write_epoch, deadline)?;
+        let first = *self.incarnation.get_or_init(|| connection.incarnation);
+        if first == connection.incarnation { Ok(connection) } else { Err(TransportError::Emptied) }
+    }
+
+    /// Claims the right to one read connection, and an idle one if there is any. Every claim is
+    /// followed by [`Link::return_reader`].
+    pub(crate) fn claim_reader(
+        &self,
+        deadline: Instant,
+    ) -> Result<Option<Connection>, TransportError> {
+        let mut readers = self.readers.lock().unwrap();
+        while readers.in_use == MAX_READERS {
+            let timeout = remaining(deadline)?;
+            readers.waiting += 1;
+            readers = self.reader_returned.wait_timeout(readers, timeout).unwrap().0;
+            readers.waiting -= 1;
+        }
+        readers.in_use += 1;
+        Ok(readers.idle.pop())
+    }
+
+    pub(crate) fn return_reader(&self, connection: Option<Connection>) {
+        let mut readers = self.readers.lock().unwrap();
+        readers.in_use -= 1;
+        readers.idle.extend(connection.filter(|_| self.is_up()));
+        if readers.waiting > 0 {
+            self.reader_returned.notify_one();
+        }
+    }
+}

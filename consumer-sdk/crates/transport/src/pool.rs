@@ -1,0 +1,155 @@
+//! The slabs of one lease that can be used now, by the broker's word and the producers' own.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use memtrade_lease::{
+    Broker, Failure, FailureReason, Grant, Latency, Lease, LeaseError, Report, Upkeep,
+};
+
+use crate::bell::Bell;
+use crate::connection::Endpoint;
+use crate::link::{Link, State, Traffic};
+
+const LEAST_PATIENCE: Duration = Duration::from_secs(1);
+/// A shorter outage costs misses while it lasts, but no data.
+const LEAST_OUTAGE: Duration = Duration::from_secs(3);
+/// How long a producer has to tell the broker of a slab that it took back, and stop being paid.
+const CONFESSION_TIME: Duration = Duration::from_secs(30);
+
+#[derive(Clone)]
+pub struct Slab {
+    pub link: Arc<Link>,
+    pub id: u32,
+    /// Set while the slab is under notice.
+    pub revoked_at: Option<Instant>,
+}
+
+pub struct Pool {
+    pub upkeep: Upkeep,
+    /// Rung whenever [`Pool::refresh`] may give a new answer.
+    pub changed: Arc<Bell>,
+    pub traffic: Arc<Traffic>,
+    patience: Duration,
+    /// By grant id; None once the pool is closed.
+    links: Mutex<Option<HashMap<String, Arc<Link>>>>,
+}
+
+impl Pool {
+    /// Takes the lease. `timeout` is how long a producer may take to answer.
+    pub fn open(
+        broker: Broker,
+        request: serde_json::Value,
+        timeout: Duration,
+    ) -> Result<Self, LeaseError> {
+        let changed = Arc::new(Bell::default());
+        let bell = changed.clone();
+        Ok(Self {
+            upkeep: Upkeep::start(broker, request, move || bell.ring())?,
+            changed,
+            traffic: Arc::default(),
+            patience: timeout.max(LEAST_PATIENCE),
+            links: Mutex::new(Some(HashMap::new())),
+        })
+    }
+
+    /// Brings the links in line with the lease, queues what the broker should hear, and lists the
+    /// slabs whose contents still stand. Call it on [`Pool::changed`] and a few times a second.
+    pub fn refresh(&self) -> Vec<Slab> {
+        let mut links = self.links.lock().unwrap();
+        let Some(links) = links.as_mut() else { return Vec::new() };
+        let lease = self.upkeep.lease();
+        let in_touch_since = self.upkeep.standing().in_touch_since;
+        let has_ended = |id: &String| lease.grants.iter().all(|grant| grant.id != *id);
+        links.extract_if(|id, _| has_ended(id)).for_each(|(_, link)| link.close());
+
+        let (mut slabs, mut report) = (Vec::new(), Report::default());
+        for grant in &lease.grants {
+            if !links.contains_key(&grant.id) && !grant.slab_ids.is_empty() {
+                links.extend(self.connect(grant).map(|link| (grant.id.clone(), link)));
+            }
+            let Some(link) = links.get(&grant.id) else { continue };
+            let mut state = link.lock();
+            forget_old_notices(&mut state, grant);
+            if state.failure.is_none() {
+                slabs.extend(standing_slabs(link, &state, &lease, grant));
+            }
+            if let Some(reason) = self.failure(&state, grant, in_touch_since) {
+                report.failures.push(Failure { grant_id: grant.id.clone(), reason });
+            } else if let Some(round_trip) = state.round_trip {
+                let round_trip_ms = (round_trip.as_secs_f64() * 1e3).clamp(1e-3, 60e3);
+                report.latencies.push(Latency { grant_id: grant.id.clone(), round_trip_ms });
+            }
+        }
+        self.upkeep.observe(report);
+        slabs
+    }
+
+    /// None if no thread can be started now; the next refresh tries again.
+    fn connect(&self, grant: &Grant) -> Option<Arc<Link>> {
+        let endpoint = Endpoint {
+            address: grant.address.clone(),
+            grant_id: grant.id.clone(),
+            secret: grant.secret.clone(),
+        };
+        Link::start(endpoint, self.patience, self.traffic.clone(), self.changed.clone()).ok()
+    }
+
+    fn failure(
+        &self,
+        state: &State,
+        grant: &Grant,
+        in_touch_since: Option<Instant>,
+    ) -> Option<FailureReason> {
+        let outage = LEAST_OUTAGE.max(self.patience * 2);
+        let is_down = state.down_since.is_some_and(|since| since.elapsed() > outage);
+        let fails_reads = state.failed_reads.is_some_and(|(first, last)| last - first > outage);
+        let is_overdue = |at: &Instant| at.elapsed() > CONFESSION_TIME;
+        let bills_for_nothing = in_touch_since.as_ref().is_some_and(is_overdue)
+            && grant.slab_ids.iter().any(|id| state.notices.get(id).is_some_and(is_overdue));
+        let is_useless = is_down || fails_reads || bills_for_nothing;
+        state.failure.or(is_useless.then_some(FailureReason::Unreachable))
+    }
+
+    pub fn links(&self) -> Vec<Arc<Link>> {
+        self.links.lock().unwrap().iter().flat_map(HashMap::values).cloned().collect()
+    }
+
+    /// The last error of a link that is not up, to explain why slabs are missing.
+    pub fn trouble(&self) -> Option<String> {
+        self.links()
+            .iter()
+            .filter(|link| !link.is_up())
+            .find_map(|link| link.lock().trouble.clone())
+    }
+
+    /// Closes every link and releases the lease.
+    pub fn close(&self) {
+        let links = self.links.lock().unwrap().take();
+        links.iter().flat_map(HashMap::values).for_each(|link| link.close());
+        self.changed.ring();
+        self.upkeep.release();
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+fn standing_slabs(link: &Arc<Link>, state: &State, lease: &Lease, grant: &Grant) -> Vec<Slab> {
+    let now = Instant::now();
+    let slabs = grant.slab_ids.iter().map(|&id| {
+        let deadlines = [state.notices.get(&id).copied(), lease.revoked_at(grant, id)];
+        Slab { link: link.clone(), id, revoked_at: deadlines.into_iter().flatten().min() }
+    });
+    slabs.filter(|slab| slab.revoked_at.is_none_or(|at| at > now)).collect()
+}
+
+/// A notice can outrun the broker's news of its slab, so those of higher ids are kept.
+fn forget_old_notices(state: &mut State, grant: &Grant) {
+    let highest = grant.slab_ids.iter().max();
+    state.notices.retain(|id, _| Some(id) > highest || grant.slab_ids.contains(id));
+}
