@@ -2,8 +2,10 @@
 
 import ipaddress
 import os
+import re
 import time
 import uuid
+from contextlib import closing
 from typing import Any, TypeVar
 
 import httpx
@@ -28,14 +30,19 @@ class BrokerHttp:
         self._open()
 
     def _open(self) -> None:
+        try:
+            self._http = httpx.Client(
+                base_url=f"{self.url}/v1",
+                headers={"Authorization": f"Bearer {self.token}"},
+                trust_env=not is_loopback(httpx.URL(self.url).host),
+                # Loading the system's certificates is slow, and plain HTTP has no use for them.
+                verify=self.url.startswith("https"),
+            )
+        except (ImportError, OSError, ValueError, httpx.InvalidURL) as error:
+            raise InvalidInput(
+                f"cannot set up a connection ({error}); check the proxy and SSL_CERT_* variables"
+            ) from error
         self._pid = os.getpid()
-        self._http = httpx.Client(
-            base_url=f"{self.url}/v1",
-            headers={"Authorization": f"Bearer {self.token}"},
-            trust_env=not is_loopback(httpx.URL(self.url).host),
-            # Loading the system's certificates is slow, and plain HTTP has no use for them.
-            verify=self.url.startswith("https"),
-        )
 
     def close(self) -> None:
         if self._pid == os.getpid():
@@ -52,38 +59,47 @@ class BrokerHttp:
     ) -> Model:
         if self._pid != os.getpid():
             self._open()  # The pooled sockets belong to the parent.
+        if self._http.is_closed:
+            raise BrokerUnavailable("this client has been closed; open a new one")
+        if idempotency_key and not re.fullmatch(r"[!-~]+", idempotency_key):
+            raise InvalidInput("an idempotency key is printable ASCII without spaces, like a UUID")
         # One key for all attempts makes it safe to retry a write.
-        headers = {} if method == "GET" else {"Idempotency-Key": idempotency_key or uuid.uuid4().hex}
+        headers = (
+            {} if method == "GET" else {"Idempotency-Key": idempotency_key or uuid.uuid4().hex}
+        )
         request = self._http.build_request(
             method,
             path,
             headers=headers,
             params={name: value for name, value in query.items() if value is not None},
             json=body.model_dump(mode="json", exclude_defaults=True) if body else None,
-            timeout=self.timeout_seconds + (query.get("wait_seconds") or 0),
         )
-        deadline = time.monotonic() + self.timeout_seconds
+        last_start = time.monotonic() + self.timeout_seconds
+        deadline = last_start + (query.get("wait_seconds") or 0)
         for pause in RETRY_PAUSES_SECONDS:
             try:
-                return self._send(request, reply)
+                return self._send(request, reply, deadline)
             except BrokerUnavailable:
-                if time.monotonic() + pause >= deadline:
+                if time.monotonic() + pause >= last_start:
                     raise
                 time.sleep(pause)
-        return self._send(request, reply)
+        return self._send(request, reply, deadline)
 
-    def _send(self, request: httpx.Request, reply: type[Model]) -> Model:
+    def _send(self, request: httpx.Request, reply: type[Model], deadline: float) -> Model:
+        seconds_left = max(deadline - time.monotonic(), 0.001)
+        request.extensions["timeout"] = httpx.Timeout(seconds_left).as_dict()
         try:
-            response = self._http.send(request)
+            with closing(self._http.send(request, stream=True)) as response:
+                content = _read_by(response, deadline)
         except httpx.HTTPError as error:
             raise BrokerUnavailable(
-                f"no answer from the broker at {self.url} ({error or type(error).__name__}); "
+                f"no answer from the broker at {self.url} ({str(error) or type(error).__name__}); "
                 "check the URL, or start a local market with `memtrade up`"
             ) from error
         try:
             if response.is_success:
-                return reply.model_validate_json(response.content)
-            problem = Problem.model_validate_json(response.content)
+                return reply.model_validate_json(content)
+            problem = Problem.model_validate_json(content)
         except ValidationError as error:
             raise self._not_a_broker(response) from error
         raise from_refusal(response.status_code, problem.code, problem.detail, problem.constraint)
@@ -95,6 +111,16 @@ class BrokerHttp:
         )
 
 
+def _read_by(response: httpx.Response, deadline: float) -> bytes:
+    """httpx times each read alone, so a reply that trickles in would never time out."""
+    chunks = []
+    for chunk in response.iter_bytes():
+        if time.monotonic() > deadline:
+            raise httpx.ReadTimeout("timed out")
+        chunks.append(chunk)
+    return b"".join(chunks)
+
+
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
@@ -103,11 +129,16 @@ def is_loopback(host: str) -> bool:
 
 
 def _checked_url(url: str) -> str:
+    if "@" in url:  # Not repeated in the message, since it may hold a password.
+        raise InvalidInput("the broker URL takes no user or password; set MEMTRADE_TOKEN instead")
     complaint = InvalidInput(f"{url!r} is not a broker URL; write one like https://broker:8470")
     try:
         parsed = httpx.URL(url.strip())
-    except httpx.InvalidURL as error:
+        parsed.raw_host.decode().encode("idna")  # As the resolver will.
+    except (httpx.InvalidURL, UnicodeError) as error:
         raise complaint from error
-    if parsed.scheme not in ("http", "https") or not parsed.host or parsed.query:
+    if parsed.scheme not in ("http", "https") or not parsed.host or parsed.query or parsed.fragment:
+        raise complaint
+    if parsed.port is not None and not 0 < parsed.port < 1 << 16:
         raise complaint
     return str(parsed).rstrip("/").removesuffix("/v1")

@@ -2,8 +2,10 @@
 
 import difflib
 import os
+import re
 import tomllib
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -20,7 +22,11 @@ class Settings(BaseSettings):
     """What every side needs. A subclass adds its own fields and names its table in the file."""
 
     model_config = SettingsConfigDict(
-        env_prefix="MEMTRADE_", env_ignore_empty=True, frozen=True, validate_default=False
+        env_prefix="MEMTRADE_",
+        env_ignore_empty=True,
+        frozen=True,
+        str_strip_whitespace=True,
+        validate_default=False,
     )
     section: ClassVar[str | None] = None
 
@@ -31,7 +37,7 @@ class Settings(BaseSettings):
     @classmethod
     def load(cls, config: Path | None = None, /, **flags: Any) -> Self:
         """Merge the three sources. A flag that is None was not given."""
-        path = config or _find_config()
+        path = config.expanduser() if config else _find_config()
         given = {name: value for name, value in flags.items() if value is not None}
         from_file = cls._read(path) if path else {}
         try:
@@ -45,11 +51,14 @@ class Settings(BaseSettings):
     @classmethod
     def _read(cls, path: Path) -> dict[str, Any]:
         try:
-            document = _with_plain_keys(tomllib.loads(decode_text(path.read_bytes())))
+            document = _with_plain_keys(tomllib.loads(_read_text(path)))
         except OSError as error:
             raise InvalidInput(f"cannot read {path}: {error.strerror}") from error
         except tomllib.TOMLDecodeError as error:
-            raise InvalidInput(f"{path} is not valid TOML: {error}") from error
+            hint = 'write name = "value" once per setting, with straight quotes'
+            raise InvalidInput(f"{path} is not valid TOML: {error}; {hint}") from error
+        for name in document.keys() & cls.model_fields.keys() - Settings.model_fields.keys():
+            raise InvalidInput(f"{path}: {name} belongs under [{cls.section}]")
         _refuse_unknown(document, [*Settings.model_fields, *SECTIONS], str(path))
         shared = {name: value for name, value in document.items() if name not in SECTIONS}
         table = document.get(cls.section or "", {})
@@ -71,9 +80,17 @@ def describe(error: ValidationError) -> str:
 def _find_config() -> Path | None:
     if named := os.environ.get("MEMTRADE_CONFIG"):
         return Path(named).expanduser()
-    home = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-    usual = [home / "memtrade/config.toml", Path("/etc/memtrade/config.toml")]
+    usual = [Path("/etc/memtrade/config.toml")]
+    with suppress(RuntimeError):  # A container's user may have no home.
+        home = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+        usual.insert(0, home / "memtrade/config.toml")
     return next((path for path in usual if os.access(path, os.R_OK)), None)
+
+
+def _read_text(path: Path) -> str:
+    """Text pasted from a web page may have no-break spaces. Those inside a value are kept."""
+    text = decode_text(path.read_bytes())
+    return re.sub(r"(?m)^[^\"'\n]+", lambda start: start[0].replace("\xa0", " "), text)
 
 
 def _with_plain_keys(table: dict[str, Any]) -> dict[str, Any]:

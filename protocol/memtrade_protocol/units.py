@@ -16,12 +16,14 @@ GIB = 1 << 30
 SLAB_BYTES = 64 * MIB
 NANOUSD_PER_USD = 10**9
 
-_NUMBER = r"(\d+\.?\d*|\.\d+)"
+# Bounded, so that no number overflows a float.
+_NUMBER = r"(\d{1,20}(?:\.\d*)?|\.\d+)"
 _SIZE = re.compile(rf"{_NUMBER}\s*(?:([kmgtp])(i?)(b?)|b|bytes?)?", re.ASCII)
 _DURATION_PART = re.compile(rf"{_NUMBER}\s*([a-z]+)\s*", re.ASCII)
 _SECONDS_BY_UNIT = {
     name: seconds
     for names, seconds in [
+        ("us usec microsecond microseconds", Decimal("0.000001")),
         ("ms msec millisecond milliseconds", Decimal("0.001")),
         ("s sec secs second seconds", Decimal(1)),
         ("m min mins minute minutes", Decimal(60)),
@@ -50,9 +52,13 @@ def parse_size(value: str | int | float) -> int:
 
 
 def parse_rate(value: str | int | float) -> int:
-    """Bytes per second from `100MiB/s`, `100MiB` or, in bits, `1Gbit/s` and `1Gbps`."""
-    text = _tidy(value).removesuffix("/s")
-    bits = re.fullmatch(r"(.*?)(?:bit|bps)", text)
+    """Bytes per second from `100MiB/s`, `100MiB` or, in bits, `1Gbit/s`, `1Gb/s` and `1Gbps`."""
+    # Here case matters: MBps is bytes and Mb/s is bits.
+    spelt_out = re.sub(r"(?<=[KMGT])b/s", "bit", value) if isinstance(value, str) else value
+    text = _tidy(spelt_out).removesuffix("/s")
+    if "Bps" in str(value):
+        text = text.removesuffix("ps")
+    bits = re.fullmatch(r"(.*?)(?:bits?|bps)", text)
     try:
         return parse_size(f"{bits[1]}b") // 8 if bits else parse_size(text)
     except InvalidInput:
@@ -80,8 +86,12 @@ def parse_share(value: str | int | float) -> float:
 
 
 def parse_usd(value: str | int | float) -> int:
-    """Nano-dollars from dollars written as `$12.50`, `12.5 USD` or `0.0006`."""
-    match = re.fullmatch(rf"\$?\s*{_NUMBER}\s*(?:usd)?", _tidy(value), re.ASCII)
+    """Nano-dollars from dollars written as `$12.50`, `1,250.00 USD` or `0.0006`."""
+    text = _tidy(value)
+    # Without a decimal point, the comma in 1,250 could be a decimal comma.
+    if re.search(r"(?<![\d,.])\d{1,3}(,\d{3})+\.", text):
+        text = re.sub(r",(?=.*\.)", "", text)
+    match = re.fullmatch(rf"\$?\s*{_NUMBER}\s*(?:usd)?", text, re.ASCII)
     if match is None:
         raise InvalidInput(f"{value!r} is not an amount of dollars; write one like 12.50")
     return round(Decimal(match[1]) * NANOUSD_PER_USD)
