@@ -1,0 +1,1 @@
+"""Readers of recorded workloads, for the demo and for simulations."""
