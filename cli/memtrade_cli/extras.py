@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 from memtrade_protocol.errors import MemtradeError
 
@@ -23,3 +24,11 @@ def needs_extra(extra: str) -> Iterator[None]:
             f"this command needs {package or 'a package'} from the {extra} extra; "
             f'in a checkout of Memtrade, run: pip install ".[{extra}]"'
         ) from error
+
+
+def require_market_extras() -> None:
+    """A local market imports the broker only in a child, which would fail much later."""
+    with needs_extra("all"):
+        for package in ("alembic", "fastapi", "sqlalchemy", "uvicorn"):
+            if find_spec(package) is None:
+                raise ModuleNotFoundError(name=package)

@@ -1,6 +1,7 @@
 """The `memtrade` command: picks the subcommand and turns expected failures into one line."""
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -80,6 +81,8 @@ def _fail_on_usage(error: typer.TyperException) -> NoReturn:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name may not fit the locale.
     arguments = sys.argv[1:] or ["--help"]
     try:
         status = build_app(arguments)(arguments, prog_name="memtrade", standalone_mode=False)

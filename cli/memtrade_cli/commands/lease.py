@@ -1,0 +1,225 @@
+"""`memtrade lease`."""
+
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+from rich.text import Text
+
+from memtrade_cli import lease_options as options
+from memtrade_cli import output
+from memtrade_cli.amounts import format_price, format_slabs
+from memtrade_cli.connection import chosen_zone, connect
+from memtrade_cli.output import ConfigOption, JsonOption, TokenOption, UrlOption
+from memtrade_protocol import models
+from memtrade_protocol.units import format_duration, format_usd, parse_duration, parse_usd
+
+STATE_STYLES = {"pending": "yellow", "active": "green", "ended": "dim"}
+
+app = typer.Typer(no_args_is_help=True)
+
+LeaseArgument = Annotated[str, typer.Argument(metavar="LEASE", help="The lease's id.")]
+
+
+class State(StrEnum):
+    pending = "pending"
+    active = "active"
+    ended = "ended"
+
+
+@app.command()
+def create(
+    size: options.SizeArgument,
+    duration: options.DurationOption = options.DEFAULT_DURATION,
+    name: Annotated[str | None, typer.Option(help="A label for lists and bills.")] = None,
+    min_size: options.MinSizeOption = None,
+    zone: options.ZoneOption = None,
+    spread: options.SpreadOption = 1,
+    risk: options.RiskOption = None,
+    max_price: options.MaxPriceOption = None,
+    max_latency: options.MaxLatencyOption = None,
+    bandwidth: options.BandwidthOption = None,
+    weight: options.WeightOption = None,
+    auto_renew: Annotated[
+        bool, typer.Option("--auto-renew", help="Have the broker renew it until it is released.")
+    ] = False,
+    queue: Annotated[
+        str, typer.Option(metavar="DURATION", help="How long it may stay pending for supply.")
+    ] = "0s",
+    as_json: JsonOption = False,
+    url: UrlOption = None,
+    token: TokenOption = None,
+    config: ConfigOption = None,
+) -> None:
+    """Lease memory. It is billed until it expires or is released."""
+    request = options.lease_request(
+        size,
+        duration,
+        name=name,
+        min_size=min_size,
+        zone=chosen_zone(zone, config),
+        spread=spread,
+        risk=risk,
+        max_price=max_price,
+        max_latency=max_latency,
+        bandwidth=bandwidth,
+        weight=weight,
+        auto_renew=auto_renew,
+        queue_seconds=parse_duration(queue),
+    )
+    with connect(url, token, config) as broker:
+        _print_lease(broker.create_lease(request), as_json)
+
+
+@app.command("list")
+def list_leases(
+    state: Annotated[State | None, typer.Option(help="Only leases in this state.")] = None,
+    as_json: JsonOption = False,
+    url: UrlOption = None,
+    token: TokenOption = None,
+    config: ConfigOption = None,
+) -> None:
+    """List your leases."""
+    with connect(url, token, config) as broker:
+        leases = list(broker.leases(state.value if state else None))
+    if as_json:
+        output.print_json(leases)
+        return
+    output.print_table(
+        ["Id", "Name", "State", "Size", "Expires in", "Spent"],
+        [
+            (
+                lease.id,
+                lease.name,
+                _state(lease),
+                _size(lease),
+                _time_left(lease),
+                format_usd(lease.spent_nanousd),
+            )
+            for lease in leases
+        ],
+        right={"Size", "Expires in", "Spent"},
+        empty=f"No {state} leases." if state else "No leases. Try `memtrade lease create 256MiB`.",
+    )
+
+
+@app.command()
+def show(
+    lease_id: LeaseArgument,
+    as_json: JsonOption = False,
+    url: UrlOption = None,
+    token: TokenOption = None,
+    config: ConfigOption = None,
+) -> None:
+    """Show a lease and the producers that fill it."""
+    with connect(url, token, config) as broker:
+        _print_lease(broker.lease(lease_id), as_json)
+
+
+@app.command()
+def renew(
+    lease_id: LeaseArgument,
+    duration: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="The new term. Default: as the last.")
+    ] = None,
+    max_price: options.MaxPriceOption = None,
+    auto_renew: Annotated[
+        bool | None, typer.Option(help="Change whether the broker renews it from now on.")
+    ] = None,
+    as_json: JsonOption = False,
+    url: UrlOption = None,
+    token: TokenOption = None,
+    config: ConfigOption = None,
+) -> None:
+    """Start a new term now, at the current price."""
+    seconds = options.if_given(options.parse_term_seconds, duration)
+    with connect(url, token, config) as broker:
+        request = models.LeaseUpdate(
+            duration_seconds=seconds or broker.lease(lease_id).duration_seconds,
+            max_price_nanousd_per_gib_hour=options.if_given(parse_usd, max_price),
+            auto_renew=auto_renew,
+        )
+        _print_lease(broker.update_lease(lease_id, request), as_json)
+
+
+@app.command()
+def resize(
+    lease_id: LeaseArgument,
+    size: options.SizeArgument,
+    as_json: JsonOption = False,
+    url: UrlOption = None,
+    token: TokenOption = None,
+    config: ConfigOption = None,
+) -> None:
+    """Grow or shrink a lease. Whatever is in the slabs given up is lost."""
+    request = models.LeaseUpdate(slabs=options.parse_slabs(size))
+    with connect(url, token, config) as broker:
+        _print_lease(broker.update_lease(lease_id, request), as_json)
+
+
+@app.command()
+def release(
+    lease_id: LeaseArgument,
+    as_json: JsonOption = False,
+    url: UrlOption = None,
+    token: TokenOption = None,
+    config: ConfigOption = None,
+) -> None:
+    """End a lease. Its data is dropped, and the funds held for unused time come back."""
+    with connect(url, token, config) as broker:
+        _print_lease(broker.release_lease(lease_id), as_json)
+
+
+def _state(lease: models.Lease) -> Text:
+    label = f"{lease.state} ({lease.end_reason})" if lease.end_reason else lease.state
+    return output.cell(label, STATE_STYLES[lease.state])
+
+
+def _size(lease: models.Lease) -> str:
+    if lease.state == "active" and lease.granted_slabs != lease.slabs:
+        return f"{format_slabs(lease.granted_slabs)} of {format_slabs(lease.slabs)}"
+    return format_slabs(lease.slabs)
+
+
+def _time_left(lease: models.Lease) -> str | None:
+    return None if lease.expires_in_seconds is None else format_duration(lease.expires_in_seconds)
+
+
+def _print_lease(lease: models.Lease, as_json: bool) -> None:
+    if as_json:
+        output.print_json(lease)
+        return
+    cap = lease.max_price_nanousd_per_gib_hour
+    fields = {
+        "Lease": lease.id,
+        "Name": lease.name,
+        "State": _state(lease),
+        "Size": _size(lease),
+        "Zone": lease.zone,
+        "Term": format_duration(lease.duration_seconds),
+        "Expires in": _time_left(lease),
+        "Renews itself": lease.auto_renew,
+        "Price": format_price(lease.price_nanousd_per_gib_hour),
+        "Price cap": None if cap is None else format_price(cap),
+        "Spent": format_usd(lease.spent_nanousd),
+        "Held": format_usd(lease.held_nanousd),
+        "Created": lease.created_at,
+        "Ended": lease.ended_at,
+    }
+    output.print_report({label: value for label, value in fields.items() if value is not None})
+    if lease.grants:
+        print()
+        output.print_table(
+            ["Producer", "Address", "Zone", "Size", "Being taken back"],
+            [
+                (
+                    grant.producer_id,
+                    grant.address,
+                    grant.zone,
+                    format_slabs(grant.slabs),
+                    format_slabs(len(grant.revocations)) if grant.revocations else None,
+                )
+                for grant in lease.grants
+            ],
+            right={"Size", "Being taken back"},
+        )

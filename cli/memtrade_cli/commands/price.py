@@ -1,0 +1,47 @@
+"""`memtrade price`."""
+
+from typing import Annotated
+
+import typer
+
+from memtrade_cli import output
+from memtrade_cli.amounts import format_price, format_slabs
+from memtrade_cli.connection import chosen_zone, connect
+from memtrade_cli.lease_options import ZoneOption
+from memtrade_cli.output import ConfigOption, JsonOption, TokenOption, UrlOption
+
+app = typer.Typer()
+
+
+@app.command()
+def price(
+    zone: ZoneOption = None,
+    history: Annotated[bool, typer.Option("--history", help="List past prices.")] = False,
+    as_json: JsonOption = False,
+    url: UrlOption = None,
+    token: TokenOption = None,
+    config: ConfigOption = None,
+) -> None:
+    """Show what memory costs now, and how much is for sale."""
+    zone = chosen_zone(zone, config)
+    with connect(url, token, config) as broker:
+        found = list(broker.price_history(zone)) if history else broker.price(zone)
+    if as_json:
+        output.print_json(found)
+    elif isinstance(found, list):
+        output.print_table(
+            ["Since", "Zone", "Price"],
+            [(at.created_at, at.zone, format_price(at.price_nanousd_per_gib_hour)) for at in found],
+            empty="No price has been recorded.",
+        )
+    else:
+        output.print_report(
+            {
+                "Price": format_price(found.price_nanousd_per_gib_hour),
+                "Commission": f"{found.commission * 100:g}% of the price",
+                "Zone": found.zone,
+                "Producers": found.producers,
+                "For sale": format_slabs(found.free_slabs),
+                "Leased": format_slabs(found.leased_slabs),
+            }
+        )

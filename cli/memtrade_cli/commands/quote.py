@@ -1,0 +1,64 @@
+"""`memtrade quote`."""
+
+import typer
+from rich.text import Text
+
+from memtrade_cli import lease_options as options
+from memtrade_cli import output
+from memtrade_cli.amounts import counted, format_price, format_slabs
+from memtrade_cli.connection import chosen_zone, connect
+from memtrade_cli.output import ConfigOption, JsonOption, TokenOption, UrlOption
+from memtrade_protocol.units import format_duration, format_usd
+
+app = typer.Typer()
+
+
+@app.command()
+def quote(
+    size: options.SizeArgument,
+    duration: options.DurationOption = options.DEFAULT_DURATION,
+    min_size: options.MinSizeOption = None,
+    zone: options.ZoneOption = None,
+    spread: options.SpreadOption = 1,
+    risk: options.RiskOption = None,
+    max_price: options.MaxPriceOption = None,
+    max_latency: options.MaxLatencyOption = None,
+    bandwidth: options.BandwidthOption = None,
+    weight: options.WeightOption = None,
+    as_json: JsonOption = False,
+    url: UrlOption = None,
+    token: TokenOption = None,
+    config: ConfigOption = None,
+) -> None:
+    """Show what a lease would cost and whether it can be had. Reserves nothing."""
+    request = options.lease_request(
+        size,
+        duration,
+        min_size=min_size,
+        zone=chosen_zone(zone, config),
+        spread=spread,
+        risk=risk,
+        max_price=max_price,
+        max_latency=max_latency,
+        bandwidth=bandwidth,
+        weight=weight,
+    )
+    with connect(url, token, config) as broker:
+        found = broker.quote(request)
+    if as_json:
+        output.print_json(found)
+        return
+    supply = f"{format_slabs(found.available_slabs)} on {counted(found.producers, 'producer')}"
+    output.print_report(
+        {
+            "Size": f"{format_slabs(found.slabs)} ({counted(found.slabs, 'slab')})",
+            "Term": format_duration(found.duration_seconds),
+            "Zone": found.zone,
+            "Price": format_price(found.price_nanousd_per_gib_hour),
+            "Total": Text(format_usd(found.total_nanousd), "bold"),
+            "Available": supply,
+            "Can be placed": output.cell(f"no, limited by {found.constraint}", "yellow")
+            if found.constraint
+            else Text("yes", "green"),
+        }
+    )

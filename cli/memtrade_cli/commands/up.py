@@ -1,0 +1,79 @@
+"""`memtrade up`."""
+
+import shlex
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NoReturn
+
+import typer
+
+from memtrade_cli import output
+from memtrade_cli.amounts import counted
+from memtrade_cli.extras import require_market_extras
+from memtrade_cli.interrupts import interrupt_on_termination
+from memtrade_cli.output import JsonOption
+from memtrade_protocol.errors import MemtradeError
+from memtrade_protocol.units import format_size, parse_size
+
+if TYPE_CHECKING:
+    from memtrade_cli.local_market import LocalMarket
+
+DEFAULT_PORT = 8470
+MAX_PRODUCERS = 64
+WATCH_INTERVAL_SECONDS = 0.2
+
+app = typer.Typer()
+
+
+@app.command()
+def up(
+    directory: Annotated[
+        Path, typer.Option("--dir", metavar="DIR", help="State and logs. The same one resumes.")
+    ] = Path(".memtrade"),
+    producers: Annotated[
+        int, typer.Option(metavar="N", min=0, max=MAX_PRODUCERS, help="How many to start.")
+    ] = 3,
+    lend: Annotated[str, typer.Option(metavar="SIZE", help="The most that each lends.")] = "1GiB",
+    port: Annotated[
+        int, typer.Option(metavar="P", min=0, max=65535, help="The broker's; 0 picks a free one.")
+    ] = DEFAULT_PORT,
+    database: Annotated[
+        str | None, typer.Option(metavar="URL", help="Default: SQLite in the directory.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Run a local market of real processes until interrupted."""
+    require_market_extras()
+    from memtrade_cli.local_market import LocalMarket
+
+    lend_bytes = parse_size(lend)
+    market = LocalMarket(directory, producers, lend_bytes, port, database)
+    with interrupt_on_termination(), market, suppress(KeyboardInterrupt):
+        if as_json:
+            output.print_json(market.describe())
+        else:
+            _print_ready(market, lend_bytes)
+        _watch(market)
+    output.print_line(f"Stopped. The market is kept in {market.directory}.", stderr=True)
+
+
+def _print_ready(market: "LocalMarket", lend_bytes: int) -> None:
+    """Everything but the exports is a comment, so the whole output can be pasted into a shell."""
+    producers = counted(len(market.producers), "producer")
+    summary = f"# The market is up: {producers}, lending up to {format_size(lend_bytes)} each."
+    output.print_line(summary, "green")
+    output.print_line(f"# Operator token and process ids: {market.description_path}", "dim")
+    output.print_line("# Ctrl-C stops it. To use it, paste this into another shell:", "dim")
+    output.print_line(f"export MEMTRADE_URL={shlex.quote(market.url)}", "bold")
+    output.print_line(f"export MEMTRADE_TOKEN={shlex.quote(market.consumer_token)}", "bold")
+
+
+def _watch(market: "LocalMarket") -> NoReturn:
+    watched = market.children
+    while watched:
+        time.sleep(WATCH_INTERVAL_SECONDS)
+        for child in [child for child in watched if not child.running]:
+            watched.remove(child)
+            output.print_line(child.describe_exit(), "yellow", stderr=True)
+    raise MemtradeError("every process of the market has ended; run `memtrade up` to resume it")

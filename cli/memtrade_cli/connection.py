@@ -1,0 +1,20 @@
+"""Connects a command to the broker that its flags, variables or config file name."""
+
+from pathlib import Path
+
+from memtrade_protocol.client import BrokerClient
+from memtrade_protocol.errors import InvalidInput
+from memtrade_protocol.settings import Settings
+
+
+def connect(url: str | None, token: str | None, config: Path | None) -> BrokerClient:
+    settings = Settings.load(config, url=url, token=token)
+    if config and not (settings.url and settings.token):
+        # The client would fill the gap from the usual file, whose token is for another market.
+        missing = "token" if settings.url else "url"
+        raise InvalidInput(f"{config} sets no {missing}; add one, or pass --{missing}")
+    return BrokerClient(settings.url, settings.token.get_secret_value() if settings.token else None)
+
+
+def chosen_zone(zone: str | None, config: Path | None) -> str | None:
+    return Settings.load(config, zone=zone).zone

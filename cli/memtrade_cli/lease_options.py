@@ -1,0 +1,104 @@
+"""The flags that describe a lease, which `quote` and `lease create` share."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from memtrade_protocol import models, units
+from memtrade_protocol.errors import InvalidInput
+from memtrade_protocol.models.common import MAX_SLABS, MAX_TERM_SECONDS
+
+Value = TypeVar("Value")
+
+DEFAULT_DURATION = "1h"
+WEIGHT_NAMES = ", ".join(models.Weights.model_fields)
+
+
+def _option(metavar: str, help_text: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help_text)
+
+
+SizeArgument = Annotated[
+    str, typer.Argument(metavar="SIZE", help="Such as 512MiB or 2g; rounded up to 64 MiB slabs.")
+]
+DurationOption = Annotated[str, _option("DURATION", "The term, such as 10m or 1h30m.")]
+MinSizeOption = Annotated[str | None, _option("SIZE", "Accept this little. Default: all of it.")]
+ZoneOption = Annotated[
+    str | None,
+    _option("ZONE", "Default: MEMTRADE_ZONE, or the market's only zone.", "--zone"),
+]
+SpreadOption = Annotated[int, _option("N", "Use at least this many machines.")]
+RiskOption = Annotated[str | None, _option("SHARE", "Accepted risk of revocation, such as 1%.")]
+MaxPriceOption = Annotated[str | None, _option("USD", "The most to pay per GiB-hour.")]
+MaxLatencyOption = Annotated[str | None, _option("DURATION", "The slowest round trip, as in 2ms.")]
+BandwidthOption = Annotated[str | None, _option("RATE", "Reserve and enforce this, as in 1Gbit/s.")]
+WeightOption = Annotated[
+    list[str] | None,
+    _option("NAME=N", f"Weigh one of {WEIGHT_NAMES} in placement. Each is 1; may be repeated."),
+]
+
+
+def if_given(parse: Callable[[str], Value], text: str | None) -> Value | None:
+    return None if text is None else parse(text)
+
+
+def parse_slabs(size: str) -> int:
+    size_bytes = units.parse_size(size)
+    if size.strip().isdecimal() and size_bytes < units.MIB:
+        raise InvalidInput(f"{size} would be bytes; add a unit, as in {size}MiB or {size}GiB")
+    if not 1 <= (slabs := units.slabs_for(size_bytes)) <= MAX_SLABS:
+        most = units.format_size(MAX_SLABS * units.SLAB_BYTES)
+        raise InvalidInput(f"a lease cannot be {size}; ask for 64 MiB to {most}")
+    return slabs
+
+
+def parse_term_seconds(duration: str) -> float:
+    if not 1 <= (seconds := units.parse_duration(duration)) <= MAX_TERM_SECONDS:
+        most = units.format_duration(MAX_TERM_SECONDS)
+        raise InvalidInput(f"a term cannot be {duration}; ask for 1s to {most}")
+    return seconds
+
+
+def _parse_latency_ms(latency: str) -> float:
+    if latency.strip().replace(".", "").isdecimal():
+        raise InvalidInput(f"a latency of {latency} needs a unit, as in {latency}ms")
+    return units.parse_duration(latency) * 1000
+
+
+def _parse_weights(pairs: list[str]) -> models.Weights:
+    weights = {}
+    for pair in (pair for listed in pairs for pair in listed.split(",")):
+        name, _, number = pair.partition("=")
+        name = name.strip().lower().replace("-", "_")
+        if name not in models.Weights.model_fields or not number:
+            raise InvalidInput(f"{pair!r} is not a weight; write NAME=N with one of {WEIGHT_NAMES}")
+        weights[name] = number.strip()
+    return models.Weights.model_validate(weights)
+
+
+def lease_request(
+    size: str,
+    duration: str,
+    *,
+    min_size: str | None,
+    spread: int,
+    risk: str | None,
+    max_price: str | None,
+    max_latency: str | None,
+    bandwidth: str | None,
+    weight: list[str] | None,
+    **fields: Any,
+) -> models.LeaseCreate:
+    return models.LeaseCreate(
+        slabs=parse_slabs(size),
+        duration_seconds=parse_term_seconds(duration),
+        min_slabs=if_given(parse_slabs, min_size),
+        spread=spread,
+        risk=if_given(units.parse_share, risk),
+        max_price_nanousd_per_gib_hour=if_given(units.parse_usd, max_price),
+        max_latency_ms=if_given(_parse_latency_ms, max_latency),
+        bandwidth_bytes_per_second=if_given(units.parse_rate, bandwidth),
+        weights=_parse_weights(weight or []),
+        **fields,
+    )

@@ -1,0 +1,69 @@
+"""What the command does before it needs a market."""
+
+import socket
+import subprocess
+import sys
+from importlib.metadata import version
+
+import pytest
+
+from memtrade_cli.extras import MissingExtra, needs_extra
+from memtrade_cli.main import COMMANDS
+from tests.support.commands import Shell
+
+shell = Shell()
+
+
+def test_version_is_the_installed_one():
+    assert shell.run("--version") == f"memtrade {version('memtrade')}\n"
+
+
+def test_help_lists_every_command_without_importing_an_extra():
+    result = Shell(PYTHONPROFILEIMPORTTIME="1").attempt("--help")
+    first_words = {line.strip("│| ").partition(" ")[0] for line in result.stdout.splitlines()}
+    assert first_words >= set(COMMANDS)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"fastapi", "sqlalchemy", "uvicorn"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ("leese", "Did you mean 'lease'"),
+        ("lease show", "memtrade lease show --help"),
+        ("price", "MEMTRADE_URL"),
+        ("price --config /dev/null", "sets no url"),
+        ("quote lots", "is not a size"),
+        ("quote 512", "add a unit"),
+        ("quote 1g --duration 90d", "1s to 30d"),
+        ("quote 1g --max-latency 2", "as in 2ms"),
+        ("quote 1g --weight speed=2", "latency"),
+        ("quote 1g --min-size 2g", "cannot exceed"),
+        ("up --lend 1MiB", "at least 64MiB"),
+        ("up --dir /dev/null/market", "choose another directory"),
+        ("demo --trace /dev/null", "no keys"),
+        ("demo --trace /dev/null/trace", "cannot read"),
+    ],
+)
+def test_a_mistake_gets_one_line_with_the_remedy(arguments, complaint):
+    assert complaint in shell.complaint(*arguments.split())
+
+
+def test_an_absent_broker_gets_one_line():
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{not_listening.getsockname()[1]}"
+        assert "memtrade up" in shell.complaint("price", "--url", url, "--token", "any")
+
+
+def test_a_missing_package_names_its_extra():
+    with pytest.raises(MissingExtra, match=r"pip install .*\[broker\]"), needs_extra("broker"):
+        __import__("a_package_that_is_not_installed")
+
+
+def test_the_demo_names_its_extra_before_starting_anything():
+    script = "import sys; sys.modules['fastapi'] = None; import memtrade_cli.__main__"
+    result = subprocess.run([sys.executable, "-c", script, "demo"], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert 'pip install ".[all]"' in result.stderr
