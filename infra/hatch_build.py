@@ -11,22 +11,34 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 EXECUTABLES = ["memtrade-slabd"]
+EXTENSION = "memtrade/_core.abi3.so"
+# The extension uses Python's stable ABI, so one build serves every interpreter.
+PYO3_SETTINGS = {"PYO3_NO_PYTHON": "1", "PYO3_BUILD_EXTENSION_MODULE": "1"}
 
 
 class NativeBuildHook(BuildHookInterface[Any]):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        environment = os.environ | {
-            "PYO3_PYTHON": sys.executable,
-            "PYO3_BUILD_EXTENSION_MODULE": "1",
-        }
-        subprocess.run(["cargo", "build", "--release"], cwd=self.root, env=environment, check=True)
-        built = Path(self.root, environment.get("CARGO_TARGET_DIR", "target"), "release")
-        extension = Path(self.root, "consumer-sdk/memtrade/_core.abi3.so")
-        # Overwriting in place would crash processes that have the old file mapped.
-        extension.unlink(missing_ok=True)
-        shutil.copy(built / "lib_core.so", extension)
-        build_data["artifacts"].append("*.abi3.so")
+        built = self._build()
+        if version == "editable":
+            extension = Path(self.root, "consumer-sdk", EXTENSION)
+            # Overwriting in place would crash processes that have the old file mapped.
+            extension.unlink(missing_ok=True)
+            shutil.copy(built / "lib_core.so", extension)
+        else:
+            build_data["force_include"][str(built / "lib_core.so")] = EXTENSION
         for name in EXECUTABLES:
             build_data["shared_scripts"][str(built / name)] = name
         platform = sysconfig.get_platform().replace("-", "_")
         build_data.update(pure_python=False, tag=f"cp311-abi3-{platform}")
+
+    def _build(self) -> Path:
+        if sys.platform != "linux":
+            sys.exit("Memtrade runs only on Linux; use a virtual machine or a container")
+        if shutil.which("cargo") is None:
+            sys.exit("building Memtrade needs Rust; install it from https://rustup.rs")
+        # Naming the directory overrides any Cargo configuration that would move it.
+        target = Path(self.root, os.environ.get("CARGO_TARGET_DIR") or "target")
+        command = ["cargo", "build", "--release", "--locked", "--target-dir", str(target)]
+        if subprocess.run(command, cwd=self.root, env=os.environ | PYO3_SETTINGS).returncode:
+            sys.exit("the Rust build failed; `infra/setup.sh tools` checks for what it needs")
+        return target / "release"

@@ -1,0 +1,53 @@
+# Every target does its own set-up, and rebuilds after a change to Rust code or dependencies.
+SHELL := bash
+export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/rust-bin:$(PATH)
+# As in the build hook: the extension needs no interpreter to build, and links to none.
+export PYO3_NO_PYTHON := 1
+export PYO3_BUILD_EXTENSION_MODULE := 1
+
+ARGS ?=
+WORKERS ?= 2
+
+.PHONY: help demo test test-install lint format bench setup constraints clean
+.NOTPARALLEL:
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
+
+demo: ## Run the whole story on this machine; ARGS go to `memtrade demo`
+	@infra/setup.sh install all
+	memtrade demo $(ARGS)
+
+test: setup ## Run the Rust and Python tests; ARGS go to pytest
+	@infra/setup.sh test-servers
+	cargo test --locked --workspace --quiet
+	pytest --numprocesses $(WORKERS) --dist loadfile $(ARGS)
+
+test-install: setup ## Check that a wheel and a git URL each install and run the demo
+	infra/test-install.sh
+
+lint: setup ## Check formatting, types, imports and lints
+	ruff format --check
+	ruff check
+	mypy
+	lint-imports
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+
+format: setup ## Format the Python and Rust code
+	ruff check --fix-only
+	ruff format
+	cargo fmt --all
+
+bench: setup ## Measure against Redis; ARGS go to `python -m benchmarks`
+	@infra/setup.sh bench-redis
+	PATH="$(CURDIR)/.tools/bin:$$PATH" python -m benchmarks $(ARGS)
+
+setup: ## Build, and install into .venv with the development tools
+	@infra/setup.sh install dev
+
+constraints: setup ## Pin the Python packages that are now in .venv
+	pip freeze --exclude-editable > constraints.txt
+
+clean: ## Remove everything that was built or fetched
+	rm -rf .venv .tools target dist consumer-sdk/memtrade/_core.abi3.so
