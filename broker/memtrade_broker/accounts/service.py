@@ -1,0 +1,123 @@
+"""Accounts, and the tokens that say who is calling."""
+
+import hashlib
+import hmac
+import secrets
+from dataclasses import dataclass, field
+
+from sqlalchemy import select
+
+from memtrade_broker.clock import to_datetime
+from memtrade_broker.errors import NotFound, Unauthenticated
+from memtrade_broker.market import Transaction
+from memtrade_broker.tables import AccountRow, TokenRow, new_id
+from memtrade_protocol import models
+from memtrade_protocol.errors import MemtradeError
+
+SECRET_PREFIX = "mt_"
+
+
+@dataclass(frozen=True)
+class Caller:
+    token_id: str
+    account_id: str
+    role: models.Role
+    secret: str = field(repr=False)
+
+    def may_see(self, account_id: str) -> bool:
+        return self.role == "operator" or account_id == self.account_id
+
+
+def authenticate(tx: Transaction, secret: str) -> Caller:
+    token = tx.session.scalar(select(TokenRow).where(TokenRow.secret_hash == _hash(secret)))
+    if token is None or token.revoked_us is not None:
+        raise Unauthenticated(
+            "bad_token", "the token is unknown or revoked; ask the market's operator for one"
+        )
+    return Caller(token.id, token.account_id, token.role, secret)
+
+
+def create(tx: Transaction, name: str) -> AccountRow:
+    account = AccountRow(id=new_id("acct"), name=name, created_us=tx.now_us)
+    tx.session.add(account)
+    tx.session.flush()
+    return account
+
+
+def find(tx: Transaction, caller: Caller, account_id: str) -> AccountRow:
+    account = tx.session.get(AccountRow, account_id) if caller.may_see(account_id) else None
+    if account is None:
+        raise NotFound("account", account_id)
+    return account
+
+
+def derive_secret(issuer: Caller, seed: str) -> str:
+    """A new token's secret, which only its issuer can work out again from the random seed."""
+    return SECRET_PREFIX + hmac.new(issuer.secret.encode(), seed.encode(), "sha256").hexdigest()
+
+
+def issue_token(
+    tx: Transaction, account_id: str, request: models.TokenCreate, secret: str
+) -> TokenRow:
+    token = TokenRow(
+        id=new_id("tok"),
+        account_id=account_id,
+        role=request.role,
+        name=request.name,
+        secret_hash=_hash(secret),
+        created_us=tx.now_us,
+    )
+    tx.session.add(token)
+    return token
+
+
+def issue_operator_token(tx: Transaction, *, even_if_issued: bool = False) -> str:
+    """For whoever holds the database, and so needs no token."""
+    operators = select(TokenRow.account_id).where(TokenRow.role == "operator")
+    account_id = tx.session.scalar(operators.order_by(TokenRow.id).limit(1))
+    if account_id and not even_if_issued:
+        raise MemtradeError(
+            "this market already has an operator token; pass --new-token to issue another"
+        )
+    secret = SECRET_PREFIX + secrets.token_hex(32)
+    request = models.TokenCreate(role="operator", name="broker init")
+    issue_token(tx, account_id or create(tx, "operator").id, request, secret)
+    return secret
+
+
+def revoke_token(tx: Transaction, caller: Caller, token_id: str) -> TokenRow:
+    """An operator may revoke any token, and any token itself."""
+    allowed = caller.role == "operator" or token_id == caller.token_id
+    token = tx.session.get(TokenRow, token_id) if allowed else None
+    if token is None:
+        raise NotFound("token", token_id)
+    token.revoked_us = token.revoked_us or tx.now_us
+    return token
+
+
+def show(account: AccountRow) -> models.Account:
+    return models.Account(
+        id=account.id,
+        name=account.name,
+        balance_nanousd=account.balance_nanousd,
+        held_nanousd=account.held_nanousd,
+        spent_nanousd=account.spent_nanousd,
+        earned_nanousd=account.earned_nanousd,
+        created_at=to_datetime(account.created_us),
+    )
+
+
+def show_token(token: TokenRow) -> models.Token:
+    return models.Token(
+        id=token.id,
+        account_id=token.account_id,
+        role=token.role,
+        name=token.name,
+        created_at=to_datetime(token.created_us),
+        revoked_at=to_datetime(token.revoked_us) if token.revoked_us else None,
+    )
+
+
+def _hash(secret: str) -> str:
+    # Secrets are 256 random bits, so a slow hash would add nothing.
+    return hashlib.sha256(secret.encode()).hexdigest()

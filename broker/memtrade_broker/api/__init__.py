@@ -1,0 +1,1 @@
+"""What every route shares: callers, transactions, pages, errors and long polls."""

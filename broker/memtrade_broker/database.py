@@ -1,0 +1,144 @@
+"""Opens SQLite or PostgreSQL, and hides how each begins a transaction and tells the time."""
+
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from sqlalchemy import URL, Connection, create_engine, event, make_url
+from sqlalchemy.exc import ArgumentError, DBAPIError
+
+from memtrade_broker.errors import Unavailable
+from memtrade_protocol.errors import InvalidInput, MemtradeError
+
+# Below the client's own deadline, so that a caller hears why it was turned away.
+WAIT_SECONDS = 5
+STATEMENT_SECONDS = 30
+
+
+class Database:
+    def __init__(self, address: str, pool_size: int) -> None:
+        url = parse_url(address)
+        self.name = url.set(query={}).render_as_string(hide_password=True)
+        self.is_sqlite = url.drivername == "sqlite"
+        if self.is_sqlite:
+            _create_private_file(Path(url.database or ""))
+        self.engine = create_engine(
+            url,
+            pool_size=pool_size + 1,  # One more than requests may use, for upkeep.
+            max_overflow=0,
+            pool_timeout=WAIT_SECONDS,
+            pool_pre_ping=not self.is_sqlite,
+            hide_parameters=True,
+            connect_args=_connect_arguments(url),
+        )
+        if self.is_sqlite:
+            event.listen(self.engine, "connect", _prepare_sqlite)
+        self._sqlite_writer = threading.Lock()
+
+    def close(self) -> None:
+        self.engine.dispose()
+
+    @contextmanager
+    def begin(self, *, writes: bool) -> Iterator[Connection]:
+        """A transaction that commits unless the block raises. A reader sees one snapshot."""
+        with ExitStack() as stack:
+            if self.is_sqlite and writes:
+                # SQLite's own waiting is a sleep and retry, which is slow and unfair.
+                if not self._sqlite_writer.acquire(timeout=WAIT_SECONDS):
+                    raise Unavailable("busy", "the database is busy; try again")
+                stack.callback(self._sqlite_writer.release)
+            connection = stack.enter_context(self.engine.connect())
+            if not (self.is_sqlite or writes):
+                connection.execution_options(isolation_level="REPEATABLE READ")
+            try:
+                with connection.begin():
+                    if self.is_sqlite:
+                        connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
+                    yield connection
+            except DBAPIError:
+                # SQLite keeps a transaction open when its commit fails.
+                connection.invalidate()
+                raise
+
+    def now_us(self, connection: Connection) -> int:
+        if self.is_sqlite:
+            return time.time_ns() // 1000
+        query = "SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint"
+        return int(connection.exec_driver_sql(query).scalar_one())
+
+    @contextmanager
+    def explaining_failure(self) -> Iterator[None]:
+        """For commands: turn a driver's error into one line."""
+        try:
+            yield
+        except (DBAPIError, Unavailable) as error:
+            raise MemtradeError(
+                f"cannot use the database {self.name}: {first_line(error)}; "
+                "check --database or MEMTRADE_DATABASE"
+            ) from error
+
+
+def first_line(error: Exception) -> str:
+    return str(getattr(error, "orig", error)).strip().partition("\n")[0]
+
+
+def parse_url(address: str) -> URL:
+    """Accepts a file's path, `sqlite:///PATH`, `postgres://...` and `postgresql://...`."""
+    address = address.strip()
+    complaint = InvalidInput(
+        "the database must be a file's path, sqlite:///PATH or postgresql://USER@HOST/NAME"
+    )
+    try:
+        url = make_url(address) if "://" in address else URL.create("sqlite", database=address)
+    except (ArgumentError, ValueError) as error:
+        raise complaint from error
+    backend = url.get_backend_name().lower()
+    if backend in ("postgres", "postgresql"):
+        return url.set(drivername="postgresql+psycopg")
+    if backend != "sqlite" or url.host or not url.database or url.database == ":memory:":
+        raise complaint
+    return url.set(drivername="sqlite", database=str(Path(url.database).expanduser()))
+
+
+def _connect_arguments(url: URL) -> dict[str, object]:
+    if url.drivername == "sqlite":
+        return {"timeout": WAIT_SECONDS, "isolation_level": None}
+    # A frozen broker must not keep the market's lock from the others.
+    options = (
+        f"-c lock_timeout={WAIT_SECONDS}s -c statement_timeout={STATEMENT_SECONDS}s "
+        f"-c idle_in_transaction_session_timeout={STATEMENT_SECONDS}s"
+    )
+    defaults = {"connect_timeout": WAIT_SECONDS, "tcp_user_timeout": STATEMENT_SECONDS * 1000}
+    return {name: value for name, value in defaults.items() if name not in url.query} | {
+        "options": f"{options} {url.query.get('options', '')}"
+    }
+
+
+def _create_private_file(path: Path) -> None:
+    """The file holds the secrets of live grants. SQLite gives its logs the same mode."""
+    try:
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch(mode=0o600)
+    except OSError as error:
+        raise InvalidInput(
+            f"cannot create the database {path}: {error.strerror}; choose another with --database"
+        ) from error
+
+
+def _prepare_sqlite(connection: sqlite3.Connection, _: object) -> None:
+    # Changing the journal mode does not wait for other processes as statements do.
+    deadline = time.monotonic() + WAIT_SECONDS
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode=WAL")
+            break
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.02)
+    connection.execute("PRAGMA synchronous=FULL")
+    connection.execute("PRAGMA foreign_keys=ON")

@@ -1,0 +1,1 @@
+"""How much of what a producer can lend is safe to sell."""

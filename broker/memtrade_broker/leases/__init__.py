@@ -1,0 +1,1 @@
+"""Leases: placing them, keeping them filled, and ending them."""

@@ -1,0 +1,93 @@
+"""Routes for leases."""
+
+from functools import partial
+
+from fastapi import APIRouter
+from sqlalchemy import select
+
+from memtrade_broker.api.calls import AfterVersion, ConsumerCall, PathId, WaitSeconds
+from memtrade_broker.api.paging import DEFAULT_LIMIT, Limit, page
+from memtrade_broker.leases import service
+from memtrade_broker.leases.views import show
+from memtrade_broker.market import Transaction
+from memtrade_broker.tables import LeaseRow
+from memtrade_protocol.models import Lease, LeaseCreate, LeaseReport, LeaseState, LeaseUpdate, Page
+from memtrade_protocol.models.common import Id
+
+router = APIRouter(prefix="/leases", tags=["leases"])
+
+
+@router.post("", status_code=201)
+async def create_lease(call: ConsumerCall, body: LeaseCreate) -> Lease:
+    """402 without funds; 409, naming the constraint, if it can be neither filled nor queued."""
+
+    def create(tx: Transaction) -> Lease:
+        return show(tx, call.caller, service.create(tx, call.caller.account_id, body))
+
+    return await call.write(Lease, body, create)
+
+
+@router.get("")
+async def list_leases(
+    call: ConsumerCall,
+    state: LeaseState | None = None,
+    starting_after: Id | None = None,
+    limit: Limit = DEFAULT_LIMIT,
+) -> Page[Lease]:
+    rows = select(LeaseRow)
+    if call.caller.role != "operator":
+        rows = rows.where(LeaseRow.account_id == call.caller.account_id)
+    if state:
+        rows = rows.where(LeaseRow.state == state)
+    return await call.read(
+        lambda tx: page(tx, rows, starting_after, limit, partial(show, tx, call.caller))
+    )
+
+
+@router.get("/{lease_id}")
+async def read_lease(
+    call: ConsumerCall,
+    lease_id: PathId,
+    after_version: AfterVersion = None,
+    wait_seconds: WaitSeconds = 0,
+) -> Lease:
+    def read(tx: Transaction) -> Lease:
+        return show(tx, call.caller, service.find(tx, call.caller, lease_id))
+
+    return await call.poll(lease_id, after_version, wait_seconds, read)
+
+
+@router.patch("/{lease_id}")
+async def update_lease(call: ConsumerCall, lease_id: PathId, body: LeaseUpdate) -> Lease:
+    """Resize or renew. If any part is refused, the lease stays as it was."""
+
+    def update(tx: Transaction) -> Lease:
+        lease = service.find(tx, call.caller, lease_id, own=True)
+        service.update(tx, lease, body)
+        return show(tx, call.caller, lease)
+
+    return await call.write(Lease, body, update)
+
+
+@router.delete("/{lease_id}")
+async def release_lease(call: ConsumerCall, lease_id: PathId) -> Lease:
+    """The reply is the final bill. Releasing an ended lease changes nothing."""
+
+    def release(tx: Transaction) -> Lease:
+        lease = service.find(tx, call.caller, lease_id)
+        service.release(tx, lease)
+        return show(tx, call.caller, lease)
+
+    return await call.write(Lease, None, release)
+
+
+@router.post("/{lease_id}/reports")
+async def report_on_lease(call: ConsumerCall, lease_id: PathId, body: LeaseReport) -> Lease:
+    """Report measured latencies and failed grants."""
+
+    def report(tx: Transaction) -> Lease:
+        lease = service.find(tx, call.caller, lease_id, own=True)
+        service.report(tx, lease, body)
+        return show(tx, call.caller, lease)
+
+    return await call.write(Lease, body, report)

@@ -1,0 +1,142 @@
+"""Adds and ends slabs, keeping the producer's row, the money and the events in step."""
+
+import secrets
+from collections.abc import Collection
+from typing import Literal
+
+from memtrade_broker.clock import seconds_until, to_us
+from memtrade_broker.events import service as events
+from memtrade_broker.ledger import service as ledger
+from memtrade_broker.ledger.meter import MILLION, Meter
+from memtrade_broker.market import Transaction
+from memtrade_broker.producers import offers
+from memtrade_broker.tables import GrantRow, LeaseRow, new_id
+
+Reason = Literal[
+    "released",
+    "expired",
+    "resized",
+    "revoked",
+    "unacknowledged",
+    "unreachable",
+    "corrupt",
+    "producer_lost",
+    "producer_left",
+    "producer_restarted",
+]
+_AS_AGREED = ("released", "expired", "resized")
+# A consumer's word alone neither raises nor lowers a reputation.
+_REPORTED = ("unreachable", "corrupt")
+
+
+def add_slabs(tx: Transaction, lease: LeaseRow, producer_id: str, count: int) -> None:
+    producer = tx.producer(producer_id)
+    grant = next((grant for grant in lease.grants if grant.producer_id == producer_id), None)
+    if grant is None:
+        tx.session.flush()  # An earlier grant on this producer must be deleted first.
+        grant = GrantRow(
+            id=new_id("grant"),
+            producer_id=producer_id,
+            zone=producer.zone,
+            address=producer.address,
+            secret=secrets.token_hex(32),
+            meter=Meter(rates=((0, lease.price_nanousd_per_gib_hour),)),
+            bandwidth=0,
+            commission_ppm=round(tx.settings.commission * MILLION),
+            paid_nanousd=0,
+        )
+        lease.grants.append(grant)
+    _store(tx, lease, grant, grant.meter.add(count, tx.now_us))
+    events.record(tx, "grant.placed", lease, producer, grant_id=grant.id, slabs=count)
+
+
+def end_slabs(
+    tx: Transaction,
+    lease: LeaseRow,
+    grant: GrantRow,
+    slab_ids: Collection[int],
+    reason: Reason,
+    until_us: int,
+) -> None:
+    """End slabs and pay for them up to `until_us`. The grant goes with its last slab."""
+    ending = [slab for slab in grant.meter.slabs if slab.id in slab_ids]
+    if not ending:
+        return
+    producer = tx.producer(grant.producer_id)
+    if reason in _AS_AGREED:
+        producer.kept_slabs += sum(slab.acknowledged and slab.ends_us is None for slab in ending)
+        producer.revoked_slabs += sum(slab.ends_us is not None for slab in ending)
+    elif reason not in _REPORTED:
+        producer.revoked_slabs += len(ending)
+    _store(tx, lease, grant, grant.meter.end(slab_ids, min(until_us, lease.expires_us)))
+    ledger.pay_for_delivery(tx, lease, grant)
+
+    event_type = "grant.released" if reason in _AS_AGREED else "grant.revoked"
+    events.record(
+        tx, event_type, lease, producer, grant_id=grant.id, slabs=len(ending), reason=reason
+    )
+    if reason == "revoked":
+        _avoid_revoker(tx, lease, producer.id, tx.now_us)
+    elif reason == "unacknowledged" or reason in _REPORTED:
+        _avoid(tx, lease, producer.id, tx.now_us + to_us(tx.settings.avoid_period))
+    if not grant.meter.slabs:
+        lease.grants.remove(grant)
+
+
+def end(tx: Transaction, lease: LeaseRow, grant: GrantRow, reason: Reason, until_us: int) -> None:
+    end_slabs(tx, lease, grant, {slab.id for slab in grant.meter.slabs}, reason, until_us)
+
+
+def revise(tx: Transaction, lease: LeaseRow, grant: GrantRow, meter: Meter) -> None:
+    """Take in the same slabs with new acknowledgements or notices."""
+    pairs = list(zip(grant.meter.slabs, meter.slabs, strict=True))
+    if any(old.acknowledged != new.acknowledged for old, new in pairs):
+        tx.touch(lease)
+    ends_us = [
+        new.ends_us for old, new in pairs if new.ends_us is not None and new.ends_us != old.ends_us
+    ]
+    if not ends_us:
+        grant.meter = meter
+        return
+    _store(tx, lease, grant, meter)
+    if notices_us := [end_us for end_us in ends_us if end_us > tx.now_us]:
+        events.record(
+            tx,
+            "grant.revoking",
+            lease,
+            tx.producer(grant.producer_id),
+            grant_id=grant.id,
+            slabs=len(notices_us),
+            in_seconds=seconds_until(min(notices_us), tx.now_us),
+        )
+        _avoid_revoker(tx, lease, grant.producer_id, max(notices_us))
+
+
+def _avoid_revoker(tx: Transaction, lease: LeaseRow, producer_id: str, gone_us: int) -> None:
+    """Until its slabs have gone, and a heartbeat has had time to tell what it has left."""
+    _avoid(tx, lease, producer_id, gone_us + 2 * to_us(tx.settings.heartbeat_interval))
+
+
+def _avoid(tx: Transaction, lease: LeaseRow, producer_id: str, until_us: int) -> None:
+    avoided = {name: end for name, end in lease.avoided_until_us.items() if end > tx.now_us}
+    lease.avoided_until_us = avoided | {producer_id: max(until_us, avoided.get(producer_id, 0))}
+
+
+def refresh(tx: Transaction, lease: LeaseRow, grant: GrantRow) -> None:
+    """Pass a change in the lease's term, price or size on to a grant."""
+    _store(tx, lease, grant, grant.meter.reprice(lease.price_nanousd_per_gib_hour, tx.now_us))
+
+
+def _store(tx: Transaction, lease: LeaseRow, grant: GrantRow, meter: Meter) -> None:
+    producer = tx.producer(grant.producer_id)
+    producer.leased_slabs += len(meter.slabs) - len(grant.meter.slabs)
+    grant.meter = meter
+    if lease.bandwidth:
+        share = -(-lease.bandwidth * min(len(meter.slabs), lease.slabs) // lease.slabs)
+        unreserved = max(producer.bandwidth - producer.reserved_bandwidth, 0)
+        more = min(share - grant.bandwidth, unreserved)
+        grant.bandwidth += more
+        producer.reserved_bandwidth += more
+    offers.refresh(producer)
+    tx.touch(producer)
+    tx.touch(lease)

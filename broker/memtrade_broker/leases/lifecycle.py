@@ -1,0 +1,159 @@
+"""What time does to a lease: notices and terms run out, delivery is paid for, terms renew."""
+
+from memtrade_broker.clock import SECOND_US, to_us
+from memtrade_broker.errors import Conflict, Refusal
+from memtrade_broker.events import service as events
+from memtrade_broker.leases import grants
+from memtrade_broker.ledger import service as ledger
+from memtrade_broker.ledger.meter import Slab, round_up_nanousd
+from memtrade_broker.market import Transaction
+from memtrade_broker.pricing import service as pricing
+from memtrade_broker.tables import LeaseRow
+from memtrade_protocol.units import format_usd
+
+RENEWAL_ATTEMPTS_PER_TERM = 16
+
+
+def held_slabs(lease: LeaseRow) -> dict[str, int]:
+    """The slabs that count toward the lease, by producer."""
+    counts = {grant.producer_id: len(grant.meter.standing) for grant in lease.grants}
+    return {producer_id: count for producer_id, count in counts.items() if count}
+
+
+def missing_slabs(lease: LeaseRow) -> int:
+    return lease.slabs - sum(held_slabs(lease).values())
+
+
+def exposure_units(lease: LeaseRow, expires_us: int) -> int:
+    return sum(grant.meter.exposure_units(expires_us) for grant in lease.grants)
+
+
+def catch_up(tx: Transaction, lease: LeaseRow) -> None:
+    """Do what has fallen due. Every change to a lease starts here."""
+    if lease.state == "ended":
+        return
+    if tx.now_us >= lease.expires_us:
+        end(tx, lease, "expired")
+        return
+    up_us = tx.state.up_until_us
+    slabs_before = sum(len(grant.meter.slabs) for grant in lease.grants)
+    for grant in list(lease.grants):
+        slabs = grant.meter.slabs
+        gone = {s.id for s in slabs if s.ends_us is not None and s.ends_us <= tx.now_us}
+        late = {s.id for s in slabs if not s.acknowledged and _patience_us(tx, s) <= up_us}
+        grants.end_slabs(tx, lease, grant, gone, "revoked", tx.now_us)
+        grants.end_slabs(tx, lease, grant, late, "unacknowledged", tx.now_us)
+    if tx.now_us >= lease.settled_us + to_us(tx.settings.settle_interval):
+        _settle(tx, lease)
+    if lease.state == "active" and lease.auto_renew and tx.now_us >= lease.renews_us:
+        _renew_automatically(tx, lease)
+    if slabs_before != sum(len(grant.meter.slabs) for grant in lease.grants):
+        adjust_hold(tx, lease)
+    schedule(tx, lease)
+
+
+def adjust_hold(tx: Transaction, lease: LeaseRow) -> None:
+    """Hold exactly what the lease can still cost."""
+    needed_nanousd = round_up_nanousd(exposure_units(lease, lease.expires_us))
+    if needed_nanousd != lease.held_nanousd:
+        ledger.set_hold(tx, lease, needed_nanousd)
+        tx.touch(lease)
+
+
+def schedule(tx: Transaction, lease: LeaseRow) -> None:
+    """Set when upkeep next looks at the lease, and whether it is in the queue."""
+    if lease.state == "ended":
+        lease.due_us = lease.waiting_since_us = None
+        return
+    times_us = [lease.expires_us, lease.settled_us + to_us(tx.settings.settle_interval)]
+    if lease.state == "active" and lease.auto_renew:
+        times_us.append(lease.renews_us)
+    for slab in (slab for grant in lease.grants for slab in grant.meter.slabs):
+        if slab.ends_us is not None:
+            times_us.append(slab.ends_us)
+        elif not slab.acknowledged:
+            times_us.append(_patience_us(tx, slab))
+    lease.due_us = min(times_us)
+    lease.waiting_since_us = (lease.waiting_since_us or tx.now_us) if missing_slabs(lease) else None
+
+
+def start_term(tx: Transaction, lease: LeaseRow, price_nanousd_per_gib_hour: int) -> None:
+    lease.price_nanousd_per_gib_hour = price_nanousd_per_gib_hour
+    lease.expires_us = tx.now_us + lease.term_us
+    lease.renews_us = tx.now_us + lease.term_us // 2
+    tx.touch(lease)
+
+
+def price_refusal(lease: LeaseRow, price_nanousd_per_gib_hour: int) -> Conflict | None:
+    cap = lease.max_price_nanousd_per_gib_hour
+    if cap is None or price_nanousd_per_gib_hour <= cap:
+        return None
+    return Conflict(
+        "price_above_cap",
+        f"the price is {format_usd(price_nanousd_per_gib_hour)} per GiB-hour, above the cap of "
+        f"{format_usd(cap)}; raise the maximum price or wait",
+        "price",
+    )
+
+
+def renew(tx: Transaction, lease: LeaseRow, term_us: int) -> None:
+    """Start a new term now, at the current price. A refusal changes nothing."""
+    price = pricing.current(tx, lease.zone)
+    if refusal := price_refusal(lease, price):
+        raise refusal
+    meters = (grant.meter.reprice(price, tx.now_us) for grant in lease.grants)
+    units = sum(meter.exposure_units(tx.now_us + term_us) for meter in meters)
+    # A lease that has lost every slab lives on only if it could pay for one.
+    needed_nanousd = round_up_nanousd(units if held_slabs(lease) else units + term_us * price)
+    balance_nanousd = ledger.balance_nanousd(tx, lease.account_id)
+    if needed_nanousd > lease.held_nanousd + balance_nanousd:
+        raise ledger.shortfall(needed_nanousd - lease.held_nanousd, balance_nanousd)
+
+    lease.term_us = term_us
+    start_term(tx, lease, price)
+    for grant in lease.grants:
+        grants.refresh(tx, lease, grant)
+    adjust_hold(tx, lease)
+    events.record(
+        tx,
+        "lease.renewed",
+        lease,
+        duration_seconds=term_us / SECOND_US,
+        price_nanousd_per_gib_hour=price,
+    )
+
+
+def end(tx: Transaction, lease: LeaseRow, reason: grants.Reason) -> None:
+    for grant in list(lease.grants):
+        grants.end(tx, lease, grant, reason, tx.now_us)
+    timed_out = lease.state == "pending" and reason == "expired"
+    lease.state = "ended"
+    lease.end_reason = "queue_timeout" if timed_out else reason
+    lease.ended_us = min(tx.now_us, lease.expires_us)
+    adjust_hold(tx, lease)
+    schedule(tx, lease)
+    tx.touch(lease)
+    events.record(tx, "lease.ended", lease, reason=lease.end_reason)
+
+
+def _renew_automatically(tx: Transaction, lease: LeaseRow) -> None:
+    try:
+        renew(tx, lease, lease.term_us)
+    except Refusal as refusal:
+        lease.renews_us = tx.now_us + lease.term_us // RENEWAL_ATTEMPTS_PER_TERM
+        events.record(tx, "lease.renewal_failed", lease, reason=refusal.code)
+
+
+def _settle(tx: Transaction, lease: LeaseRow) -> None:
+    """Pay only for time that no late revocation and no lost producer can take back."""
+    certain_us = tx.now_us - to_us(tx.settings.heartbeat_timeout)
+    for grant in lease.grants:
+        heard_us = tx.producer(grant.producer_id).last_heartbeat_us or 0
+        grant.meter = grant.meter.accrue(min(certain_us, heard_us))
+        ledger.pay_for_delivery(tx, lease, grant)
+    lease.settled_us = tx.now_us
+
+
+def _patience_us(tx: Transaction, slab: Slab) -> int:
+    """When a placed slab is given up on. Time that the broker was down does not count."""
+    return max(slab.since_us, tx.state.up_since_us) + to_us(tx.settings.heartbeat_timeout)

@@ -1,0 +1,128 @@
+"""Which producers fill a request: the lowest weighted cost first. No I/O.
+
+Each quality is scored from 0 (best) to 1 on a fixed scale and not against the other offers, so a
+producer's cost can be stored and indexed.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from memtrade_protocol.models import Weights
+
+# The value of each open-ended quality that scores one half.
+MIDDLING_FREE_SLABS = 64
+MIDDLING_BANDWIDTH_BYTES_PER_SECOND = 125_000_000
+MIDDLING_LATENCY_MS = 1.0
+
+EQUAL_WEIGHTS = Weights()
+
+Constraint = Literal["capacity", "zone", "latency", "bandwidth", "spread", "price", "funds"]
+
+
+class Offer(NamedTuple):
+    producer_id: str
+    free_slabs: int
+    availability: float
+    spare_bandwidth_bytes_per_second: int
+    cpu_idle: float
+    reputation: float
+    latency_ms: float | None = None
+    """None when nobody has measured anything in its zone."""
+
+
+@dataclass(frozen=True)
+class Demand:
+    slabs: int
+    """How many to add."""
+    min_slabs: int
+    spread: int = 1
+    weights: Weights = field(default_factory=Weights)
+    max_latency_ms: float | None = None
+    slab_bandwidth_bytes_per_second: int = 0
+    held_slabs: Mapping[str, int] = field(default_factory=dict)
+    """What the lease has already, by producer."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    slabs_by_producer: Mapping[str, int]
+    cost: float = 0
+    """The mean over the slabs placed."""
+    constraint: Constraint | None = None
+    """Set if the placement falls short of the demand's minimum and must not be used."""
+
+    @property
+    def slabs(self) -> int:
+        return sum(self.slabs_by_producer.values())
+
+
+def cost(offer: Offer, weights: Weights = EQUAL_WEIGHTS) -> float:
+    latency_ms = MIDDLING_LATENCY_MS if offer.latency_ms is None else offer.latency_ms
+    bandwidth = offer.spare_bandwidth_bytes_per_second
+    scores = (
+        (weights.free_slabs, 1 / (1 + offer.free_slabs / MIDDLING_FREE_SLABS)),
+        (weights.availability, 1 - offer.availability),
+        (weights.bandwidth, 1 / (1 + bandwidth / MIDDLING_BANDWIDTH_BYTES_PER_SECOND)),
+        (weights.cpu, 1 - offer.cpu_idle),
+        (weights.latency, latency_ms / (latency_ms + MIDDLING_LATENCY_MS)),
+        (weights.reputation, 1 - offer.reputation),
+    )
+    total_weight = sum(weight for weight, _ in scores)
+    return sum(weight * score for weight, score in scores) / total_weight if total_weight else 0
+
+
+def place(demand: Demand, offers: Iterable[Offer]) -> Placement:
+    """Place as much of the demand as the offers allow."""
+    selling = [offer for offer in offers if offer.free_slabs > 0]
+    near = [offer for offer in selling if _is_near(offer, demand)]
+    usable = {offer: slabs for offer in near if (slabs := _usable_slabs(offer, demand))}
+    costs = {offer.producer_id: cost(offer, demand.weights) for offer in usable}
+    ranked = sorted(
+        ((offer.producer_id, slabs) for offer, slabs in usable.items()),
+        key=lambda room: (costs[room[0]], room[0]),
+    )
+    taken = _take(demand, ranked)
+    placed = sum(taken.values())
+
+    # A lease that is already running takes what it can get and leaves room for other machines.
+    spread_met = bool(demand.held_slabs) or len(taken) >= min(demand.spread, demand.min_slabs)
+    checks: list[tuple[Constraint, bool]] = [
+        ("capacity", sum(offer.free_slabs for offer in selling) >= demand.min_slabs),
+        ("latency", sum(offer.free_slabs for offer in near) >= demand.min_slabs),
+        ("bandwidth", sum(usable.values()) >= demand.min_slabs),
+        ("spread", spread_met and placed >= demand.min_slabs),
+    ]
+    mean_cost = sum(costs[name] * slabs for name, slabs in taken.items()) / max(placed, 1)
+    return Placement(taken, mean_cost, next((name for name, met in checks if not met), None))
+
+
+def _is_near(offer: Offer, demand: Demand) -> bool:
+    if demand.max_latency_ms is None or offer.latency_ms is None:
+        return True
+    return offer.latency_ms <= demand.max_latency_ms
+
+
+def _usable_slabs(offer: Offer, demand: Demand) -> int:
+    if not demand.slab_bandwidth_bytes_per_second:
+        return offer.free_slabs
+    carried = offer.spare_bandwidth_bytes_per_second // demand.slab_bandwidth_bytes_per_second
+    return min(offer.free_slabs, carried)
+
+
+def _take(demand: Demand, ranked: Sequence[tuple[str, int]]) -> dict[str, int]:
+    """One slab from each machine that the spread lacks, then even shares, then anything."""
+    held = demand.held_slabs
+    lacking = min(max(demand.spread - len(held), 0), demand.slabs)
+    taken = dict.fromkeys([name for name, _ in ranked if name not in held][:lacking], 1)
+    left = demand.slabs - lacking
+    lease_slabs = demand.slabs + sum(held.values())
+    for limit in (-(-lease_slabs // demand.spread), lease_slabs):
+        for name, room in ranked:
+            if not left:
+                return taken
+            more = min(left, min(room, limit - held.get(name, 0)) - taken.get(name, 0))
+            if more > 0:
+                taken[name] = taken.get(name, 0) + more
+                left -= more
+    return taken

@@ -1,0 +1,199 @@
+"""What a consumer does with leases."""
+
+import heapq
+
+from sqlalchemy import func, select
+
+from memtrade_broker.accounts.service import Caller
+from memtrade_broker.clock import to_us
+from memtrade_broker.errors import Conflict, Invalid, NotFound, PaymentRequired
+from memtrade_broker.events import service as events
+from memtrade_broker.leases import filling, grants, lifecycle
+from memtrade_broker.ledger.meter import cost_nanousd
+from memtrade_broker.market import Transaction
+from memtrade_broker.pricing import service as pricing
+from memtrade_broker.producers import offers
+from memtrade_broker.tables import GrantRow, LatencyRow, LeaseRow, new_id
+from memtrade_protocol import models
+
+MAX_WAITING_PER_ACCOUNT = 100
+# The weight of a new measurement against the ones before it.
+LATENCY_SMOOTHING = 0.5
+
+
+def find(tx: Transaction, caller: Caller, lease_id: str, *, own: bool = False) -> LeaseRow:
+    """With `own`, even an operator finds only its own account's leases."""
+    lease = tx.session.get(LeaseRow, lease_id)
+    if lease and (
+        lease.account_id == caller.account_id if own else caller.may_see(lease.account_id)
+    ):
+        return lease
+    raise NotFound("lease", lease_id)
+
+
+def draft(tx: Transaction, account_id: str, request: models.LeaseCreate) -> LeaseRow:
+    """A pending lease that is not stored yet."""
+    zone = offers.choose_zone(tx, request.zone)
+    return LeaseRow(
+        id=new_id("lease"),
+        account_id=account_id,
+        name=request.name,
+        state="pending",
+        kind=request.kind,
+        zone=zone,
+        slabs=request.slabs,
+        min_slabs=request.min_slabs or request.slabs,
+        spread=request.spread,
+        risk=request.risk,
+        weights=request.weights.model_dump(),
+        max_latency_ms=request.max_latency_ms,
+        bandwidth=request.bandwidth_bytes_per_second,
+        max_price_nanousd_per_gib_hour=request.max_price_nanousd_per_gib_hour,
+        term_us=to_us(request.duration_seconds),
+        auto_renew=request.auto_renew,
+        price_nanousd_per_gib_hour=pricing.current(tx, zone),
+        held_nanousd=0,
+        avoided_until_us={},
+        created_us=tx.now_us,
+        expires_us=tx.now_us + to_us(request.queue_seconds),
+        renews_us=tx.now_us,
+        settled_us=tx.now_us,
+        grants=[],
+    )
+
+
+def create(tx: Transaction, account_id: str, request: models.LeaseCreate) -> LeaseRow:
+    filling.serve_queue(tx)
+    lease = draft(tx, account_id, request)
+    tx.session.add(lease)
+    tx.session.flush()
+    tx.touch(lease)
+    refusal = filling.fill(tx, lease, filling.fewest_slabs(lease))
+    if refusal is None:
+        return lease
+    if isinstance(refusal, PaymentRequired) or not request.queue_seconds:
+        raise refusal
+    waiting = select(func.count()).where(
+        LeaseRow.waiting_since_us.is_not(None), LeaseRow.account_id == account_id
+    )
+    if tx.session.execute(waiting).scalar_one() >= MAX_WAITING_PER_ACCOUNT:
+        detail = f"this account has {MAX_WAITING_PER_ACCOUNT} leases waiting; release some first"
+        raise Conflict("queue_full", detail, refusal.constraint)
+    lifecycle.schedule(tx, lease)
+    events.record(tx, "lease.queued", lease, constraint=refusal.constraint)
+    return lease
+
+
+def quote(tx: Transaction, caller: Caller, request: models.LeaseCreate) -> models.Quote:
+    lease = draft(tx, caller.account_id, request)
+    price, min_slabs = lease.price_nanousd_per_gib_hour, filling.fewest_slabs(lease)
+    planned = filling.plan(tx, lease, min_slabs).placement
+    found, constraint = planned, planned.constraint
+    if constraint in ("price", "funds"):
+        found = filling.find_supply(tx, lease, lease.slabs, min_slabs)
+    if constraint == "funds" and caller.role != "consumer":
+        constraint = found.constraint  # Operators and producers ask about the market, not to buy.
+    return models.Quote(
+        zone=lease.zone,
+        slabs=lease.slabs,
+        available_slabs=found.slabs,
+        producers=len(found.slabs_by_producer),
+        duration_seconds=request.duration_seconds,
+        price_nanousd_per_gib_hour=price,
+        total_nanousd=cost_nanousd(lease.slabs, lease.term_us, price),
+        constraint=constraint,
+    )
+
+
+def update(tx: Transaction, lease: LeaseRow, request: models.LeaseUpdate) -> None:
+    """All of the change happens or, if any part is refused, none."""
+    if request.auto_renew is not None:
+        lease.auto_renew = request.auto_renew
+    if request.max_price_nanousd_per_gib_hour is not None:
+        lease.max_price_nanousd_per_gib_hour = request.max_price_nanousd_per_gib_hour
+    lifecycle.catch_up(tx, lease)
+    if lease.state == "ended":
+        detail = f"lease {lease.id} has ended ({lease.end_reason}); create a new one"
+        raise Conflict("lease_ended", detail)
+    slabs = request.slabs or lease.slabs
+    if slabs < lease.spread:
+        raise Invalid("invalid_request", f"slabs: the lease's spread needs at least {lease.spread}")
+
+    grows = slabs > lease.slabs
+    if grows:
+        filling.serve_queue(tx)
+    if slabs != lease.slabs:
+        events.record(tx, "lease.resized", lease, from_slabs=lease.slabs, slabs=slabs)
+        lease.min_slabs = slabs if lease.min_slabs == lease.slabs else min(lease.min_slabs, slabs)
+        lease.slabs = slabs
+        for grant in lease.grants:
+            grants.refresh(tx, lease, grant)
+    _give_up(tx, lease, request.release)
+    if request.duration_seconds is not None and lease.state == "pending":
+        lease.term_us = to_us(request.duration_seconds)
+    elif request.duration_seconds is not None:
+        lifecycle.renew(tx, lease, to_us(request.duration_seconds))
+    if grows and lease.state == "active":
+        refusal = filling.fill(tx, lease, lifecycle.missing_slabs(lease))
+        if refusal:
+            raise refusal
+    tx.touch(lease)
+    _finish(tx, lease)
+
+
+def release(tx: Transaction, lease: LeaseRow) -> None:
+    if lease.state != "ended":
+        lifecycle.end(tx, lease, "released" if tx.now_us < lease.expires_us else "expired")
+        filling.serve_queue(tx)
+
+
+def report(tx: Transaction, lease: LeaseRow, request: models.LeaseReport) -> None:
+    lifecycle.catch_up(tx, lease)
+    round_trips_ms = {item.grant_id: item.round_trip_ms for item in request.latencies}
+    failures = {item.grant_id: item.reason for item in request.failures}
+    for grant in list(lease.grants):
+        if grant.id in round_trips_ms:
+            _record_latency(tx, lease.account_id, grant, round_trips_ms[grant.id])
+        if grant.id in failures:
+            grants.end(tx, lease, grant, failures[grant.id], tx.now_us)
+    if tx.changed:
+        _finish(tx, lease)
+
+
+def _finish(tx: Transaction, lease: LeaseRow) -> None:
+    lifecycle.adjust_hold(tx, lease)
+    lifecycle.schedule(tx, lease)
+    filling.serve_queue(tx)
+
+
+def _give_up(tx: Transaction, lease: LeaseRow, named: list[models.GrantSlabs]) -> None:
+    """End the slabs beyond the lease's size, and any under notice that the consumer is done with.
+
+    Named slabs go first, then unused ones, then the newest of the largest grants, which keeps the
+    lease on as many machines as it can.
+    """
+    chosen = {(item.grant_id, slab_id) for item in named for slab_id in item.slab_ids}
+    ranked = [
+        ((grant.id, slab.id) in chosen, place > 0, not slab.acknowledged, place, grant.id, slab.id)
+        for grant in lease.grants
+        for place, slab in enumerate(grant.meter.standing)
+    ]
+    excess = {rank[-2:] for rank in heapq.nlargest(-lifecycle.missing_slabs(lease), ranked)}
+    for grant in list(lease.grants):
+        slab_ids = {
+            slab.id
+            for slab in grant.meter.slabs
+            if (grant.id, slab.id) in (excess if slab.ends_us is None else chosen)
+        }
+        grants.end_slabs(tx, lease, grant, slab_ids, "resized", tx.now_us)
+
+
+def _record_latency(tx: Transaction, account_id: str, grant: GrantRow, sample_ms: float) -> None:
+    row = tx.session.get(LatencyRow, (account_id, grant.producer_id))
+    if row is None:
+        row = LatencyRow(account_id=account_id, producer_id=grant.producer_id)
+        row.round_trip_ms = sample_ms
+        tx.session.add(row)
+    row.round_trip_ms += LATENCY_SMOOTHING * (sample_ms - row.round_trip_ms)
+    row.zone = grant.zone
+    row.measured_us = tx.now_us

@@ -1,0 +1,1 @@
+"""Money: what delivery costs, and the double-entry books that record it."""

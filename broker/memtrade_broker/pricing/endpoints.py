@@ -1,0 +1,62 @@
+"""Routes for prices and quotes."""
+
+from fastapi import APIRouter
+from sqlalchemy import select
+
+from memtrade_broker.api.calls import AnyCall
+from memtrade_broker.api.paging import DEFAULT_LIMIT, AfterSerial, Limit, page
+from memtrade_broker.clock import to_datetime
+from memtrade_broker.leases import service as leases
+from memtrade_broker.market import Transaction
+from memtrade_broker.pricing import service
+from memtrade_broker.producers import offers
+from memtrade_broker.tables import PriceRow
+from memtrade_protocol.models import ANY_ZONE, LeaseCreate, Page, Price, PricePoint, Quote
+from memtrade_protocol.models.common import Zone
+
+router = APIRouter(tags=["prices"])
+
+
+@router.get("/price")
+async def read_price(call: AnyCall, zone: Zone | None = None) -> Price:
+    def read(tx: Transaction) -> Price:
+        supply = service.snapshot(tx, offers.choose_zone(tx, zone))
+        return Price(
+            zone=supply.zone,
+            kind="slabs",
+            tier="tcp",
+            price_nanousd_per_gib_hour=service.current(tx, supply.zone),
+            commission=tx.settings.commission,
+            producers=supply.producers,
+            free_slabs=supply.free_slabs,
+            leased_slabs=supply.leased_slabs,
+        )
+
+    return await call.read(read)
+
+
+@router.get("/price/history")
+async def list_prices(
+    call: AnyCall,
+    zone: Zone | None = None,
+    starting_after: AfterSerial = None,
+    limit: Limit = DEFAULT_LIMIT,
+) -> Page[PricePoint]:
+    """One point for each change of price."""
+
+    def read(tx: Transaction) -> Page[PricePoint]:
+        rows = select(PriceRow)
+        if (chosen := offers.choose_zone(tx, zone)) != ANY_ZONE:
+            rows = rows.where(PriceRow.zone == chosen)
+        return page(tx, rows, starting_after, limit, _show)
+
+    return await call.read(read)
+
+
+@router.post("/quotes")
+async def create_quote(call: AnyCall, body: LeaseCreate) -> Quote:
+    return await call.read(lambda tx: leases.quote(tx, call.caller, body))
+
+
+def _show(point: PriceRow) -> PricePoint:
+    return PricePoint.model_validate(vars(point) | {"created_at": to_datetime(point.created_us)})

@@ -1,0 +1,104 @@
+"""Routes for producers."""
+
+from functools import partial
+
+from fastapi import APIRouter
+from sqlalchemy import select
+
+from memtrade_broker.api.calls import AfterVersion, PathId, ProducerCall, WaitSeconds
+from memtrade_broker.api.paging import DEFAULT_LIMIT, Limit, page
+from memtrade_broker.market import Transaction
+from memtrade_broker.producers import service
+from memtrade_broker.producers.views import assignments, show
+from memtrade_broker.tables import ProducerRow
+from memtrade_protocol.models import (
+    Assignments,
+    Heartbeat,
+    Page,
+    Producer,
+    ProducerDrain,
+    ProducerRegister,
+)
+from memtrade_protocol.models.common import Id
+
+router = APIRouter(prefix="/producers", tags=["producers"])
+
+
+@router.post("", status_code=201)
+async def register_producer(call: ProducerCall, body: ProducerRegister) -> Producer:
+    return await call.write(
+        Producer, body, lambda tx: show(tx, service.register(tx, call.caller, body))
+    )
+
+
+@router.get("")
+async def list_producers(
+    call: ProducerCall, starting_after: Id | None = None, limit: Limit = DEFAULT_LIMIT
+) -> Page[Producer]:
+    rows = select(ProducerRow)
+    if call.caller.role != "operator":
+        rows = rows.where(ProducerRow.account_id == call.caller.account_id)
+    return await call.read(lambda tx: page(tx, rows, starting_after, limit, partial(show, tx)))
+
+
+@router.get("/{producer_id}")
+async def read_producer(call: ProducerCall, producer_id: PathId) -> Producer:
+    return await call.read(lambda tx: show(tx, service.find(tx, call.caller, producer_id)))
+
+
+@router.post("/{producer_id}/heartbeat")
+async def send_heartbeat(call: ProducerCall, producer_id: PathId, body: Heartbeat) -> Producer:
+    """Safe to repeat as it is, so an Idempotency-Key is ignored."""
+
+    def routine(tx: Transaction) -> Producer | None:
+        producer = service.lock(tx, call.caller, producer_id, own=True)
+        return show(tx, producer) if service.routine_heartbeat(tx, producer, body) else None
+
+    def changing_grants(tx: Transaction) -> Producer:
+        producer = tx.producer(producer_id)
+        service.heartbeat(tx, producer, body)
+        return show(tx, producer)
+
+    run = call.runner.run
+    return await run("producer", routine) or await run("market", changing_grants)
+
+
+@router.get("/{producer_id}/grants")
+async def read_assignments(
+    call: ProducerCall,
+    producer_id: PathId,
+    after_version: AfterVersion = None,
+    wait_seconds: WaitSeconds = 0,
+) -> Assignments:
+    """Every grant that the producer should be serving."""
+
+    def read(tx: Transaction) -> Assignments:
+        return assignments(tx, service.find(tx, call.caller, producer_id, own=True))
+
+    return await call.poll(producer_id, after_version, wait_seconds, read)
+
+
+@router.post("/{producer_id}/drain")
+async def drain_producer(
+    call: ProducerCall, producer_id: PathId, body: ProducerDrain | None = None
+) -> Producer:
+    """Sell nothing more there, and put every leased slab under notice."""
+
+    def drain(tx: Transaction) -> Producer:
+        producer = service.lock(tx, call.caller, producer_id)
+        service.drain(tx, producer, body or ProducerDrain())
+        return show(tx, producer)
+
+    return await call.write(Producer, body, drain)
+
+
+@router.delete("/{producer_id}")
+async def remove_producer(call: ProducerCall, producer_id: PathId) -> Producer:
+    """Its grants end now."""
+
+    def leave(tx: Transaction) -> Producer:
+        producer = service.lock(tx, call.caller, producer_id)
+        service.leave(tx, producer)
+        return show(tx, producer)
+
+    return await call.write(Producer, None, leave)

@@ -1,0 +1,209 @@
+"""Producers register, heartbeat, drain and leave, or fall silent and are lost."""
+
+from ipaddress import IPv6Address, ip_address
+
+from sqlalchemy import delete, select
+
+from memtrade_broker.accounts.service import Caller
+from memtrade_broker.clock import to_us
+from memtrade_broker.errors import Conflict, Invalid, NotFound
+from memtrade_broker.events import service as events
+from memtrade_broker.forecast.supply import SupplyHistory
+from memtrade_broker.leases import filling, grants, lifecycle
+from memtrade_broker.ledger.meter import Meter
+from memtrade_broker.market import Transaction
+from memtrade_broker.pricing import service as pricing
+from memtrade_broker.producers import offers
+from memtrade_broker.settings import BrokerSettings, split_host_port
+from memtrade_broker.tables import GrantRow, LatencyRow, LeaseRow, ProducerRow, new_id
+from memtrade_protocol import models
+
+SERVING = ("active", "draining")
+
+
+def find(tx: Transaction, caller: Caller, producer_id: str, *, own: bool = False) -> ProducerRow:
+    """With `own`, even an operator finds only its own account's producers."""
+    row = tx.session.get(ProducerRow, producer_id)
+    if row and (row.account_id == caller.account_id if own else caller.may_see(row.account_id)):
+        return row
+    raise NotFound("producer", producer_id)
+
+
+def lock(tx: Transaction, caller: Caller, producer_id: str, *, own: bool = False) -> ProducerRow:
+    return tx.producer(find(tx, caller, producer_id, own=own).id)
+
+
+def register(tx: Transaction, caller: Caller, request: models.ProducerRegister) -> ProducerRow:
+    address = _checked_address(request.address, tx.settings)
+    zone = request.zone or tx.settings.default_zone
+    if zone == models.ANY_ZONE:
+        raise Invalid("invalid_request", f"zone: a producer is in one zone, so not in {zone!r}")
+    if request.id:
+        producer = lock(tx, caller, request.id, own=True)
+        _end_grants(tx, producer, "producer_restarted", producer.last_heartbeat_us or 0)
+        if zone != producer.zone:
+            tx.session.execute(delete(LatencyRow).where(LatencyRow.producer_id == producer.id))
+    else:
+        producer = ProducerRow(id=new_id("prod"), account_id=caller.account_id)
+        producer.created_us = tx.now_us
+    producer.name, producer.zone, producer.address = request.name, zone, address
+    producer.state = "active"
+    producer.heard_us = tx.now_us
+    producer.history = SupplyHistory(producer.created_us)
+    producer.lendable_slabs = producer.sellable_slabs = 0
+    tx.session.add(producer)
+    tx.session.flush()
+    pricing.open_zone(tx, zone)
+    _enter(tx, producer, "active", "producer.registered")
+    return producer
+
+
+def routine_heartbeat(tx: Transaction, producer: ProducerRow, beat: models.Heartbeat) -> bool:
+    """Take in a heartbeat without the market's lock. False if it changes grants and so needs it."""
+    if producer.state not in SERVING:
+        return False
+    producer.heard_us = tx.now_us
+    if _changed_meters(tx, producer, beat):
+        return False
+    free_slabs = producer.free_slabs
+    _record_supply(tx, producer, beat)
+    if producer.free_slabs > free_slabs:
+        tx.market.supply_grew = True
+    return True
+
+
+def heartbeat(tx: Transaction, producer: ProducerRow, beat: models.Heartbeat) -> None:
+    if producer.state == "left":
+        raise _has_left(producer)
+    meters = _changed_meters(tx, producer, beat)
+    _record_supply(tx, producer, beat)
+    for lease, grant in _grants_of(tx, producer):
+        if grant.id in meters:
+            _revise(tx, lease, grant, meters[grant.id])
+    if producer.state == "lost":
+        _enter(tx, producer, "active", "producer.returned")
+    elif producer.id in tx.changed or producer.free_slabs:
+        filling.serve_queue(tx)
+
+
+def drain(tx: Transaction, producer: ProducerRow, request: models.ProducerDrain) -> None:
+    if producer.state == "left":
+        raise _has_left(producer)
+    ends_us = tx.now_us + to_us(request.notice_seconds)
+    for lease, grant in _grants_of(tx, producer):
+        _revise(tx, lease, grant, grant.meter.give_notice(ends_us, tx.now_us))
+    _enter(tx, producer, "draining", "producer.draining")
+
+
+def leave(tx: Transaction, producer: ProducerRow) -> None:
+    if producer.state != "left":
+        _end_grants(tx, producer, "producer_left", tx.now_us)
+        tx.session.execute(delete(LatencyRow).where(LatencyRow.producer_id == producer.id))
+        _enter(tx, producer, "left", "producer.left")
+
+
+def lose_silent(tx: Transaction, limit: int) -> None:
+    """Only silence within the time that a broker is known to have been up counts."""
+    heard_by_us = tx.state.up_until_us - to_us(tx.settings.heartbeat_timeout)
+    if heard_by_us < tx.state.up_since_us:
+        return
+    silent = select(ProducerRow.id).where(
+        ProducerRow.state.in_(SERVING), ProducerRow.heard_us < heard_by_us
+    )
+    producers = [tx.producer(name) for name in tx.session.scalars(silent.limit(limit)).all()]
+    lost = [producer for producer in producers if producer.heard_us < heard_by_us]
+    # All are marked before any slab is replaced, so that none goes to another of them.
+    for producer in lost:
+        _end_grants(tx, producer, "producer_lost", producer.last_heartbeat_us or 0)
+        _set_state(tx, producer, "lost", "producer.lost")
+    if lost:
+        filling.serve_queue(tx)
+
+
+def _enter(tx: Transaction, producer: ProducerRow, state: models.ProducerState, event: str) -> None:
+    _set_state(tx, producer, state, event)
+    filling.serve_queue(tx)
+
+
+def _set_state(
+    tx: Transaction, producer: ProducerRow, state: models.ProducerState, event: str
+) -> None:
+    producer.state = state
+    offers.refresh(producer)
+    tx.touch(producer)
+    events.record(tx, event, producer=producer)
+
+
+def _record_supply(tx: Transaction, producer: ProducerRow, beat: models.Heartbeat) -> None:
+    producer.heard_us = producer.last_heartbeat_us = tx.now_us
+    producer.capacity_bytes = beat.capacity_bytes
+    producer.owner_bytes = beat.owner_bytes
+    producer.lendable_slabs = beat.lendable_slabs
+    producer.cpu_idle = round(beat.cpu_idle, 2)
+    producer.bandwidth = beat.bandwidth_bytes_per_second
+    producer.traffic = beat.traffic_bytes_per_second
+    window_us = to_us(tx.settings.forecast_window)
+    producer.history = producer.history.record(tx.now_us, beat.lendable_slabs, window_us)
+    forecast_slabs = tx.market.forecaster.sellable_slabs(producer.history, tx.now_us)
+    producer.sellable_slabs = min(forecast_slabs, beat.lendable_slabs)
+    offers.refresh(producer)
+
+
+def _changed_meters(
+    tx: Transaction, producer: ProducerRow, beat: models.Heartbeat
+) -> dict[str, Meter]:
+    """Slabs and grants that the broker does not know have ended, and stay ended."""
+    statuses = {status.grant_id: status for status in beat.grants}
+    meters = select(GrantRow.id, GrantRow.meter).where(GrantRow.producer_id == producer.id)
+    changed = {}
+    for grant_id, meter in tx.session.execute(meters):
+        status = statuses.get(grant_id) or models.GrantStatus(grant_id=grant_id, slab_ids=[])
+        notices_us = {item.slab_id: to_us(item.in_seconds) for item in status.revocations}
+        previous_us = producer.last_heartbeat_us or tx.now_us
+        observed = meter.observe(set(status.slab_ids), notices_us, tx.now_us, previous_us)
+        if observed != meter:
+            changed[grant_id] = observed
+    return changed
+
+
+def _revise(tx: Transaction, lease: LeaseRow, grant: GrantRow, meter: Meter) -> None:
+    grants.revise(tx, lease, grant, meter)
+    lifecycle.catch_up(tx, lease)
+
+
+def _end_grants(
+    tx: Transaction, producer: ProducerRow, reason: grants.Reason, until_us: int
+) -> None:
+    for lease, grant in _grants_of(tx, producer):
+        grants.end(tx, lease, grant, reason, until_us)
+        lifecycle.adjust_hold(tx, lease)
+        lifecycle.schedule(tx, lease)
+
+
+def _grants_of(tx: Transaction, producer: ProducerRow) -> list[tuple[LeaseRow, GrantRow]]:
+    pairs = select(LeaseRow, GrantRow).join(GrantRow).where(GrantRow.producer_id == producer.id)
+    return [(lease, grant) for lease, grant in tx.session.execute(pairs.order_by(LeaseRow.id))]
+
+
+def _has_left(producer: ProducerRow) -> Conflict:
+    return Conflict("producer_left", f"producer {producer.id} has left; register it again")
+
+
+def _checked_address(text: str, settings: BrokerSettings) -> str:
+    """Consumers connect to it, so a producer must not be able to point them just anywhere."""
+    try:
+        host, port = split_host_port(text)
+        ip = ip_address(host)
+    except ValueError:
+        ip = None
+    if ip is None or not port or "%" in text or (ip.version == 6) != ("[" in text):
+        raise Invalid("bad_address", "address: write it as IP:port or [IPv6]:port")
+    if isinstance(ip, IPv6Address) and ip.ipv4_mapped:
+        ip = ip.ipv4_mapped
+    if ip.is_unspecified or not any(ip in network for network in settings.allowed_networks):
+        raise Invalid(
+            "address_not_allowed",
+            f"{ip} is outside the networks that this market allows; advertise another address, "
+            "or ask the operator to add it to allowed_networks",
+        )
+    return f"[{ip}]:{port}" if ip.version == 6 else f"{ip}:{port}"

@@ -1,0 +1,80 @@
+"""The broker's settings. docs/operating.md gives the reason for each default."""
+
+import os
+from ipaddress import IPv4Network, IPv6Network, ip_network
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic_settings import NoDecode
+
+from memtrade_protocol.models import ANY_ZONE
+from memtrade_protocol.models.common import MAX_TERM_SECONDS, Zone
+from memtrade_protocol.settings import Settings
+from memtrade_protocol.units import Duration, Share, Usd
+
+PRIVATE_NETWORKS = "127.0.0.0/8 10.0.0.0/8 172.16.0.0/12 192.168.0.0/16 100.64.0.0/10 ::1 fc00::/7"
+
+
+def _parse_networks(value: Any) -> list[IPv4Network | IPv6Network]:
+    if not isinstance(value, list | tuple):
+        value = str(value).translate(str.maketrans(",[]\"'", "     ")).split()
+    return [ip_network(str(item).strip(), strict=False) for item in value]
+
+
+def _default_database() -> str:
+    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
+    return str(state / "memtrade/broker.db")
+
+
+def split_host_port(text: str) -> tuple[str, int]:
+    host, _, port = text.strip().rpartition(":")
+    if not (host and port.isascii() and port.isdigit() and int(port) < 65_536):
+        raise ValueError("write it as HOST:PORT, like 127.0.0.1:8470")
+    return host.removeprefix("[").removesuffix("]"), int(port)
+
+
+Networks = Annotated[list[IPv4Network | IPv6Network], NoDecode, BeforeValidator(_parse_networks)]
+Period = Annotated[Duration, Field(ge=0.01, le=MAX_TERM_SECONDS)]
+
+
+class BrokerSettings(Settings):
+    section: ClassVar[str | None] = "broker"
+
+    database: str = Field(default_factory=_default_database, repr=False)
+    pool_size: int = Field(8, ge=1, le=256)
+    listen: str = "127.0.0.1:8470"
+    zone: Zone | None = None
+    allowed_networks: Networks = _parse_networks(PRIVATE_NETWORKS)
+
+    price: Annotated[Usd, Field(le=10**12)] = 400_000
+    commission: Share = 0.05
+    settle_interval: Period = 600
+
+    heartbeat_interval: Period = 5
+    heartbeat_timeout: Period = 30
+    avoid_period: Period = 60
+
+    forecast_window: Period = 300
+    new_producer_share: Share = 0.5
+    new_producer_period: Period = 3600
+
+    event_retention: Annotated[Duration, Field(ge=1, le=10**9)] = 30 * 86_400
+
+    @property
+    def default_zone(self) -> str:
+        return self.zone or "default"
+
+    @field_validator("listen")
+    @classmethod
+    def _has_host_and_port(cls, listen: str) -> str:
+        split_host_port(listen)
+        return listen
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.heartbeat_timeout < 2 * self.heartbeat_interval:
+            raise ValueError("heartbeat_timeout must be at least twice heartbeat_interval")
+        if self.zone == ANY_ZONE:
+            raise ValueError(f"zone cannot be {ANY_ZONE!r}, which leases use to mean every zone")
+        return self

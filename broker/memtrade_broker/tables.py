@@ -1,0 +1,309 @@
+"""The broker's tables. A change here needs a migration in migrations/versions."""
+
+import json
+import secrets
+import time
+from typing import Any, ClassVar
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    CheckConstraint,
+    Dialect,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    MetaData,
+    String,
+    Text,
+    TypeDecorator,
+    UniqueConstraint,
+)
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+
+from memtrade_broker.forecast.supply import SupplyHistory
+from memtrade_broker.ledger.meter import Meter, Slab
+from memtrade_protocol.models import LeaseState, ProducerState, Role
+
+# SQLite only counts upward by itself in a column that is declared INTEGER.
+Serial = BigInteger().with_variant(Integer(), "sqlite")
+
+
+def new_id(prefix: str) -> str:
+    """Ids sort by age, which gives lists their order and their cursor."""
+    return f"{prefix}_{time.time_ns() // 1000:013x}{secrets.token_hex(6)}"
+
+
+class MeterText(TypeDecorator[Meter]):
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: Meter | None, dialect: Dialect) -> str:
+        assert value is not None
+        return json.dumps([value.rates, value.slabs, value.next_slab_id, value.accrued_units])
+
+    def process_result_value(self, value: Any, dialect: Dialect) -> Meter:
+        rates, slabs, *counts = json.loads(value)
+        return Meter(tuple(map(tuple, rates)), tuple(Slab(*slab) for slab in slabs), *counts)
+
+
+class HistoryText(TypeDecorator[SupplyHistory]):
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: SupplyHistory | None, dialect: Dialect) -> str:
+        assert value is not None
+        return json.dumps([value.first_seen_us, value.lows])
+
+    def process_result_value(self, value: Any, dialect: Dialect) -> SupplyHistory:
+        first_seen_us, lows = json.loads(value)
+        return SupplyHistory(first_seen_us, tuple(map(tuple, lows)))
+
+
+class Table(DeclarativeBase):
+    metadata = MetaData(
+        naming_convention={
+            "pk": "pk_%(table_name)s",
+            "fk": "fk_%(table_name)s_%(column_0_name)s",
+            "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+            "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+            "ck": "ck_%(table_name)s_%(constraint_name)s",
+        }
+    )
+    type_annotation_map: ClassVar[dict[Any, Any]] = {
+        int: BigInteger,
+        float: Double,
+        Role: String,
+        LeaseState: String,
+        ProducerState: String,
+        Meter: MeterText,
+        SupplyHistory: HistoryText,
+    }
+
+
+class MarketRow(Table):
+    """One row. Locking it is what puts changes to grants and money in a single order."""
+
+    __tablename__ = "market"
+
+    id: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    revision: Mapped[int]
+    up_since_us: Mapped[int]
+    up_until_us: Mapped[int]
+
+
+class AccountRow(Table):
+    __tablename__ = "accounts"
+    __table_args__ = (
+        CheckConstraint("balance_nanousd >= 0 AND held_nanousd >= 0", name="not_overdrawn"),
+    )
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    name: Mapped[str]
+    balance_nanousd: Mapped[int] = mapped_column(default=0)
+    held_nanousd: Mapped[int] = mapped_column(default=0)
+    spent_nanousd: Mapped[int] = mapped_column(default=0)
+    earned_nanousd: Mapped[int] = mapped_column(default=0)
+    created_us: Mapped[int]
+
+
+class TokenRow(Table):
+    __tablename__ = "tokens"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    account_id: Mapped[str] = mapped_column(ForeignKey("accounts.id"), index=True)
+    role: Mapped[Role]
+    name: Mapped[str | None]
+    secret_hash: Mapped[str] = mapped_column(unique=True)
+    created_us: Mapped[int]
+    revoked_us: Mapped[int | None]
+
+
+class ProducerRow(Table):
+    __tablename__ = "producers"
+    __table_args__ = (
+        Index(None, "state", "zone"),
+        Index(None, "selling_zone", "cost"),
+        Index(None, "selling_zone", "free_slabs"),
+        Index(None, "selling_zone", "availability"),
+        Index(None, "selling_zone", "spare_bandwidth"),
+        Index(None, "selling_zone", "cpu_idle"),
+        Index(None, "selling_zone", "reputation"),
+    )
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    account_id: Mapped[str] = mapped_column(ForeignKey("accounts.id"), index=True)
+    name: Mapped[str]
+    zone: Mapped[str]
+    address: Mapped[str]
+    state: Mapped[ProducerState]
+    version: Mapped[int] = mapped_column(default=0)
+    revision: Mapped[int] = mapped_column(default=0, index=True)
+    created_us: Mapped[int]
+    heard_us: Mapped[int]
+    last_heartbeat_us: Mapped[int | None]
+
+    # What it last reported. Bandwidths are in bytes per second.
+    capacity_bytes: Mapped[int] = mapped_column(default=0)
+    owner_bytes: Mapped[int] = mapped_column(default=0)
+    lendable_slabs: Mapped[int] = mapped_column(default=0)
+    cpu_idle: Mapped[float] = mapped_column(default=0)
+    bandwidth: Mapped[int] = mapped_column(default=0)
+    traffic: Mapped[int] = mapped_column(default=0)
+    history: Mapped[SupplyHistory]
+    sellable_slabs: Mapped[int] = mapped_column(default=0)
+
+    # What its grants add up to.
+    leased_slabs: Mapped[int] = mapped_column(default=0)
+    reserved_bandwidth: Mapped[int] = mapped_column(default=0)
+    kept_slabs: Mapped[int] = mapped_column(default=0)
+    revoked_slabs: Mapped[int] = mapped_column(default=0)
+    earned_nanousd: Mapped[int] = mapped_column(default=0)
+
+    # Its offer, derived from the above for the indexes. With nothing to sell it has no zone here.
+    selling_zone: Mapped[str | None]
+    free_slabs: Mapped[int] = mapped_column(default=0)
+    availability: Mapped[float] = mapped_column(default=0)
+    spare_bandwidth: Mapped[int] = mapped_column(default=0)
+    reputation: Mapped[float] = mapped_column(default=0)
+    cost: Mapped[float] = mapped_column(default=1)
+
+
+class LeaseRow(Table):
+    __tablename__ = "leases"
+    __table_args__ = (
+        Index(None, "account_id", "id"),
+        CheckConstraint("held_nanousd >= 0", name="not_overdrawn"),
+    )
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    account_id: Mapped[str] = mapped_column(ForeignKey("accounts.id"))
+    name: Mapped[str | None]
+    state: Mapped[LeaseState]
+    end_reason: Mapped[str | None]
+    version: Mapped[int] = mapped_column(default=0)
+    revision: Mapped[int] = mapped_column(default=0, index=True)
+
+    # What was asked for.
+    kind: Mapped[str]
+    zone: Mapped[str]
+    slabs: Mapped[int]
+    min_slabs: Mapped[int]
+    spread: Mapped[int]
+    risk: Mapped[float | None]
+    weights: Mapped[dict[str, float]] = mapped_column(JSON)
+    max_latency_ms: Mapped[float | None]
+    bandwidth: Mapped[int | None]
+    max_price_nanousd_per_gib_hour: Mapped[int | None]
+    term_us: Mapped[int]
+    auto_renew: Mapped[bool]
+
+    price_nanousd_per_gib_hour: Mapped[int]
+    held_nanousd: Mapped[int] = mapped_column(default=0)
+    spent_nanousd: Mapped[int] = mapped_column(default=0)
+    avoided_until_us: Mapped[dict[str, int]] = mapped_column(JSON)
+
+    created_us: Mapped[int]
+    expires_us: Mapped[int]
+    """The end of the term or, while pending, of the wait."""
+    renews_us: Mapped[int]
+    settled_us: Mapped[int]
+    ended_us: Mapped[int | None]
+    waiting_since_us: Mapped[int | None] = mapped_column(index=True)
+    """Its place in the queue, while it is pending or short."""
+    due_us: Mapped[int | None] = mapped_column(index=True)
+    """The next time that upkeep has something to do for it."""
+
+    grants: Mapped[list["GrantRow"]] = relationship(
+        cascade="all, delete-orphan", order_by="GrantRow.id", lazy="selectin"
+    )
+
+
+class GrantRow(Table):
+    """Deleted with its last slab, and its secret with it. The ledger and events keep the past."""
+
+    __tablename__ = "grants"
+    __table_args__ = (UniqueConstraint("lease_id", "producer_id"),)
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    lease_id: Mapped[str] = mapped_column(ForeignKey("leases.id"))
+    producer_id: Mapped[str] = mapped_column(ForeignKey("producers.id"), index=True)
+    zone: Mapped[str]
+    address: Mapped[str]
+    secret: Mapped[str]
+    meter: Mapped[Meter]
+    bandwidth: Mapped[int]
+    commission_ppm: Mapped[int]
+    paid_nanousd: Mapped[int]
+
+
+class LatencyRow(Table):
+    __tablename__ = "latencies"
+    __table_args__ = (
+        Index(None, "account_id", "zone", "round_trip_ms"),
+        Index(None, "zone", "measured_us"),
+    )
+
+    account_id: Mapped[str] = mapped_column(ForeignKey("accounts.id"), primary_key=True)
+    producer_id: Mapped[str] = mapped_column(ForeignKey("producers.id"), primary_key=True)
+    zone: Mapped[str]
+    round_trip_ms: Mapped[float]
+    measured_us: Mapped[int]
+
+
+class EntryRow(Table):
+    __tablename__ = "ledger"
+    __table_args__ = (Index(None, "account_id", "id"), Index(None, "lease_id", "id"))
+
+    id: Mapped[int] = mapped_column(Serial, primary_key=True)
+    transfer_id: Mapped[str]
+    kind: Mapped[str]
+    account_id: Mapped[str | None]
+    book: Mapped[str]
+    amount_nanousd: Mapped[int]
+    lease_id: Mapped[str | None]
+    producer_id: Mapped[str | None]
+    memo: Mapped[str | None]
+    created_us: Mapped[int]
+
+
+class EventRow(Table):
+    __tablename__ = "events"
+    __table_args__ = (
+        Index(None, "consumer_account_id", "id"),
+        Index(None, "producer_account_id", "id"),
+        Index(None, "lease_id", "id"),
+        {"sqlite_autoincrement": True},  # Old events are deleted; their ids must not come back.
+    )
+
+    id: Mapped[int] = mapped_column(Serial, primary_key=True)
+    type: Mapped[str]
+    consumer_account_id: Mapped[str | None]
+    producer_account_id: Mapped[str | None]
+    lease_id: Mapped[str | None]
+    producer_id: Mapped[str | None]
+    data: Mapped[dict[str, Any]] = mapped_column(JSON)
+    created_us: Mapped[int] = mapped_column(index=True)
+
+
+class PriceRow(Table):
+    __tablename__ = "prices"
+    __table_args__ = (Index(None, "zone", "id"),)
+
+    id: Mapped[int] = mapped_column(Serial, primary_key=True)
+    zone: Mapped[str]
+    price_nanousd_per_gib_hour: Mapped[int]
+    created_us: Mapped[int]
+
+
+class ReplyRow(Table):
+    """The first reply to a write, kept for retries with the same Idempotency-Key."""
+
+    __tablename__ = "replies"
+
+    token_id: Mapped[str] = mapped_column(ForeignKey("tokens.id"), primary_key=True)
+    key: Mapped[str] = mapped_column(primary_key=True)
+    request_hash: Mapped[str]
+    body: Mapped[str] = mapped_column(Text)
+    created_us: Mapped[int] = mapped_column(index=True)

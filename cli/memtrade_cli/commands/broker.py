@@ -1,0 +1,96 @@
+"""`memtrade broker`: set up the broker's database and serve the API."""
+
+from contextlib import closing
+from typing import Annotated
+
+import typer
+
+from memtrade_cli.extras import needs_extra
+from memtrade_cli.output import ConfigOption, JsonOption, print_json, print_line
+
+app = typer.Typer(no_args_is_help=True)
+
+DatabaseOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="URL",
+        help="A SQLite file or a PostgreSQL URL. Default: ~/.local/state/memtrade/broker.db.",
+    ),
+]
+
+
+@app.command()
+def serve(
+    database: DatabaseOption = None,
+    listen: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Port 0 picks one. Default: 127.0.0.1:8470."),
+    ] = None,
+    price: Annotated[
+        str | None, typer.Option(metavar="USD", help="Dollars per GiB-hour. Default: 0.0004.")
+    ] = None,
+    commission: Annotated[
+        str | None, typer.Option(metavar="SHARE", help="The broker's share. Default: 5%.")
+    ] = None,
+    zone: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The zone of producers that name none.")
+    ] = None,
+    config: ConfigOption = None,
+) -> None:
+    """Serve the API until interrupted. docs/operating.md lists every setting."""
+    with needs_extra("broker"):
+        from memtrade_broker import server
+        from memtrade_broker.settings import BrokerSettings
+
+    settings = BrokerSettings.load(
+        config, database=database, listen=listen, price=price, commission=commission, zone=zone
+    )
+    server.serve(settings, lambda url: print(f"listening on {url}", flush=True))
+
+
+@app.command()
+def init(
+    database: DatabaseOption = None,
+    new_token: Annotated[
+        bool, typer.Option("--new-token", help="Issue another operator token for this market.")
+    ] = False,
+    config: ConfigOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Set up the database and print the operator's token, which is shown only once."""
+    with needs_extra("broker"):
+        from memtrade_broker import migrations
+        from memtrade_broker.accounts.service import issue_operator_token
+        from memtrade_broker.market import Market
+        from memtrade_broker.settings import BrokerSettings
+
+    with closing(Market(BrokerSettings.load(config, database=database))) as market:
+        migrations.migrate(market.database)
+        with market.database.explaining_failure(), market.transaction() as tx:
+            token = issue_operator_token(tx, even_if_issued=new_token)
+    if as_json:
+        print_json({"operator_token": token})
+    else:
+        print_line(f"# The operator's token for {market.database.name}. It is not shown again.")
+        print_line(f"export MEMTRADE_TOKEN={token}")
+
+
+@app.command()
+def migrate(
+    database: DatabaseOption = None, config: ConfigOption = None, as_json: JsonOption = False
+) -> None:
+    """Bring the database up to this version of Memtrade."""
+    with needs_extra("broker"):
+        from memtrade_broker import migrations
+        from memtrade_broker.database import Database
+        from memtrade_broker.settings import BrokerSettings
+
+    settings = BrokerSettings.load(config, database=database)
+    with closing(Database(settings.database, pool_size=1)) as opened:
+        before, after = migrations.migrate(opened)
+    if as_json:
+        print_json({"from_revision": before, "revision": after})
+    else:
+        print_line(
+            f"{opened.name} is {'already' if before == after else 'now'} at revision {after}."
+        )

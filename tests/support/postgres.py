@@ -1,0 +1,114 @@
+"""A throw-away PostgreSQL server on loopback."""
+
+import os
+import pwd
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import psycopg
+
+FETCHED_SERVERS = Path(__file__).parents[2] / ".tools/bin"
+START_SECONDS = 60
+
+
+def find_programs():
+    """The directory that holds `initdb` and `postgres`, or None."""
+    debian = sorted(
+        Path("/usr/lib/postgresql").glob("*/bin"), key=lambda path: path.parent.name.zfill(4)
+    )
+    for directory in [*os.get_exec_path(), *reversed(debian), FETCHED_SERVERS]:
+        if initdb := shutil.which("initdb", path=str(directory)):
+            programs = Path(initdb).resolve().parent
+            if (programs / "postgres").exists():
+                return programs
+    return None
+
+
+class Postgres:
+    def __init__(self, programs, directory):
+        self._programs = programs
+        self._directory = directory
+        self._password = secrets.token_hex(16)
+        self._process = None
+        self._as_user = {"cwd": directory}
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self._port = probe.getsockname()[1]
+        self.url = self._url_of("postgres")
+
+    def create_database(self, template="template1"):
+        """The URL of a new database."""
+        name = f"market_{secrets.token_hex(6)}"
+        with closing(psycopg.connect(self.url, autocommit=True)) as connection:
+            connection.execute(f'CREATE DATABASE {name} TEMPLATE "{template}"')
+        return self._url_of(name)
+
+    def initialise(self):
+        if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
+            nobody = pwd.getpwnam("nobody")
+            os.chown(self._directory, nobody.pw_uid, nobody.pw_gid)
+            self._as_user |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+        (self._directory / "password").write_text(self._password)
+        (self._directory / "password").chmod(0o644)
+        options = "-D data -U memtrade -A scram-sha-256 --pwfile password -E UTF8 --no-locale -N"
+        done = subprocess.run(
+            [self._programs / "initdb", *options.split()],
+            capture_output=True,
+            text=True,
+            timeout=START_SECONDS,
+            **self._as_user,
+        )
+        if done.returncode:
+            raise RuntimeError(f"initdb failed: {done.stderr}")
+
+    def start(self):
+        options = f"-D data -h 127.0.0.1 -p {self._port} -c unix_socket_directories= -c fsync=off"
+        log = self._directory / "log"
+        with log.open("ab") as output:
+            self._process = subprocess.Popen(
+                [self._programs / "postgres", *options.split()],
+                stdout=output,
+                stderr=output,
+                **self._as_user,
+            )
+        deadline = time.monotonic() + START_SECONDS
+        while self._process.poll() is None and time.monotonic() < deadline:
+            try:
+                psycopg.connect(self.url, connect_timeout=5).close()
+            except psycopg.OperationalError:
+                time.sleep(0.05)
+            else:
+                return
+        raise RuntimeError(f"PostgreSQL did not start: {log.read_text()}")
+
+    def stop(self):
+        if self._process:
+            self._process.send_signal(signal.SIGINT)  # Its fast shutdown, which drops clients.
+            self._process.wait(START_SECONDS)
+
+    def _url_of(self, name):
+        return f"postgresql://memtrade:{self._password}@127.0.0.1:{self._port}/{name}"
+
+
+@contextmanager
+def postgres_server():
+    """Yields a running `Postgres`, or skips the test if none is installed."""
+    programs = find_programs()
+    if programs is None:
+        import pytest
+
+        pytest.skip("PostgreSQL is not installed")
+    with tempfile.TemporaryDirectory(prefix="memtrade-postgres-") as directory:
+        server = Postgres(programs, Path(directory))
+        try:
+            server.initialise()
+            server.start()
+            yield server
+        finally:
+            server.stop()
