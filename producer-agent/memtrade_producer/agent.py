@@ -32,7 +32,8 @@ def run(settings: ProducerSettings, on_serving: Callable[[Producer], object]) ->
         if wakes.empty():
             wakes.put(False)
 
-    broker = BrokerClient(settings.url, settings.token and settings.token.get_secret_value())
+    token = settings.token.get_secret_value() if settings.token else None
+    broker = BrokerClient(settings.url, token)
     with contextlib.ExitStack() as stack:
         state = stack.enter_context(StateDirectory(settings.state_dir))
         store = StoreManager(settings, wake)

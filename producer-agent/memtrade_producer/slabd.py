@@ -11,7 +11,7 @@ import sysconfig
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from pydantic import BaseModel, ValidationError
 
@@ -66,6 +66,12 @@ def watch_for(pools: Sequence[Pool], headroom_bytes: int) -> dict[str, Any]:
     return {"headroom_bytes": headroom_bytes, "pools": described}
 
 
+def _is_ready(pipe: IO[bytes], event: int) -> bool:
+    poller = select.poll()
+    poller.register(pipe, event)
+    return bool(poller.poll(ANSWER_TIMEOUT_SECONDS * 1000))
+
+
 class Slabd:
     """A running slab server. The kernel kills it when the thread that started it ends.
 
@@ -85,6 +91,7 @@ class Slabd:
         assert self._process.stdin is not None
         assert self._process.stdout is not None
         self._commands, self._reports = self._process.stdin, self._process.stdout
+        os.set_blocking(self._commands.fileno(), False)
         self.pid = self._process.pid
         self.alive = True
         self.status = StoreStatus()
@@ -100,8 +107,7 @@ class Slabd:
         self._reader.start()
 
     def _await_address(self) -> str:
-        ready, _, _ = select.select([self._reports], [], [], ANSWER_TIMEOUT_SECONDS)
-        line = self._reports.readline() if ready else b""
+        line = self._reports.readline() if _is_ready(self._reports, select.POLLIN) else b""
         with contextlib.suppress(ValueError, KeyError):
             return str(json.loads(line)["listening"])
         self.stop()
@@ -136,9 +142,11 @@ class Slabd:
         self._reports.close()
 
     def _send(self, **message: object) -> None:
-        with contextlib.suppress(OSError, ValueError):  # The reader notices that it has died.
-            self._commands.write(json.dumps(message).encode() + b"\n")
-            self._commands.flush()
+        """Gives up quietly if slabd is dead or hung: the missing answer then tells the caller."""
+        unsent = memoryview(json.dumps(message).encode() + b"\n")
+        with contextlib.suppress(OSError, ValueError):
+            while unsent and _is_ready(self._commands, select.POLLOUT):
+                unsent = unsent[os.write(self._commands.fileno(), unsent) :]
 
     def _call(self, command: str, **arguments: object) -> StoreStatus:
         with self._calling:

@@ -4,6 +4,8 @@ import hmac
 import os
 import socket
 import struct
+from collections.abc import Sequence
+from typing import Self
 
 SLAB_BYTES = 64 << 20
 MAX_DATA_BYTES = 1 << 20
@@ -12,6 +14,8 @@ HEADER = struct.Struct("<BxHII")
 EXTENT = struct.Struct("<III")
 READ, WRITE, DONE, THROTTLED, FENCED, NOTICE = 1, 2, 16, 17, 18, 19
 OK, GONE, OUT_OF_BOUNDS = 0, 1, 2
+
+Extent = tuple[int, int, int]  # A slab id, an offset and a length.
 
 
 class SlabError(Exception):
@@ -39,7 +43,7 @@ class OutOfBounds(SlabError):
 
 
 class Throttled(SlabError):
-    def __init__(self, wait_seconds):
+    def __init__(self, wait_seconds: float) -> None:
         super().__init__(f"wait {wait_seconds} s")
         self.wait_seconds = wait_seconds
 
@@ -51,11 +55,11 @@ class SlabClient:
     ...     slabs.read(grant.slab_ids[0], 0, 4096)
     """
 
-    def __init__(self, address, grant_id, secret, write_epoch=0):
+    def __init__(self, address: str, grant_id: str, secret: str, write_epoch: int = 0) -> None:
         host, _, port = address.rpartition(":")
         self.socket = socket.create_connection((host.strip("[]"), int(port)), timeout=30)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.notices = []  # Each is (slab_id, remaining_ms).
+        self.notices: list[tuple[int, int]] = []  # Each is (slab_id, remaining_ms).
         self._tag = 0
         try:
             self.incarnation = self._shake_hands(grant_id, bytes.fromhex(secret), write_epoch)
@@ -64,7 +68,7 @@ class SlabClient:
             raise
 
     @classmethod
-    def beside_writer(cls, address, grant_id, secret):
+    def beside_writer(cls, address: str, grant_id: str, secret: str) -> Self:
         """Connect at the grant's current write epoch: able to write, without fencing its owner."""
         for write_epoch in range(1000):
             client = cls(address, grant_id, secret, write_epoch)
@@ -76,22 +80,22 @@ class SlabClient:
                 return client
         raise Fenced("the write epoch is too high to find by counting")
 
-    def __enter__(self):
+    def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, *_: object) -> None:
         self.close()
 
-    def close(self):
+    def close(self) -> None:
         self.socket.close()
 
-    def _shake_hands(self, grant_id, secret, write_epoch):
+    def _shake_hands(self, grant_id: str, secret: bytes, write_epoch: int) -> int:
         hello = struct.pack("<32sQ32s", grant_id.encode(), write_epoch, os.urandom(32))
         self.socket.sendall(PREAMBLE + hello)
         assert self._receive(len(PREAMBLE)) == PREAMBLE
         transcript = PREAMBLE + hello + self._receive(32)
 
-        def proof(label, incarnation):
+        def proof(label: bytes, incarnation: int) -> bytes:
             return hmac.digest(
                 secret, label + transcript + struct.pack("<Q", incarnation), "sha256"
             )
@@ -101,9 +105,9 @@ class SlabClient:
         if status:
             raise {1: Refused, 2: Busy}[status](grant_id)
         assert their_proof == proof(b"producer", incarnation)
-        return incarnation
+        return int(incarnation)
 
-    def _receive(self, length):
+    def _receive(self, length: int) -> bytes:
         received = bytearray()
         while len(received) < length:
             if not (part := self.socket.recv(length - len(received))):
@@ -111,12 +115,12 @@ class SlabClient:
             received += part
         return bytes(received)
 
-    def frame(self, kind, extents, data=b""):
+    def frame(self, kind: int, extents: Sequence[Extent], data: bytes = b"") -> bytes:
         self._tag += 1
         body = b"".join(EXTENT.pack(*extent) for extent in extents) + data
         return HEADER.pack(kind, len(extents), self._tag, len(body)) + body
 
-    def reply(self):
+    def reply(self) -> tuple[int, list[int], bytes]:
         """The next reply's tag, outcomes and data. Notices before it are added to `notices`."""
         while True:
             kind, count, tag, length = HEADER.unpack(self._receive(HEADER.size))
@@ -130,28 +134,30 @@ class SlabClient:
             assert kind == NOTICE
             self.notices += struct.iter_unpack("<II", body)
 
-    def _call(self, kind, extents, data=b""):
+    def _call(
+        self, kind: int, extents: Sequence[Extent], data: bytes = b""
+    ) -> tuple[list[int], bytes]:
         self.socket.sendall(self.frame(kind, extents, data))
         tag, outcomes, data = self.reply()
         assert tag == self._tag
         return outcomes, data
 
-    def ping(self):
+    def ping(self) -> list[tuple[int, int]]:
         """Returns the notices that came with the reply."""
         known = len(self.notices)
         self._call(READ, [])
         return self.notices[known:]
 
-    def read_many(self, extents):
-        """Takes (slab_id, offset, length) tuples. Returns the outcomes and the good ones' bytes."""
+    def read_many(self, extents: Sequence[Extent]) -> tuple[list[int], bytes]:
+        """Returns the outcomes and the good ones' bytes."""
         return self._call(READ, extents)
 
-    def write_many(self, writes):
+    def write_many(self, writes: Sequence[tuple[int, int, bytes]]) -> list[int]:
         """Takes (slab_id, offset, data) tuples. Returns the outcomes."""
         extents = [(slab_id, offset, len(data)) for slab_id, offset, data in writes]
         return self._call(WRITE, extents, b"".join(data for _, _, data in writes))[0]
 
-    def read(self, slab_id, offset=0, length=SLAB_BYTES):
+    def read(self, slab_id: int, offset: int = 0, length: int = SLAB_BYTES) -> bytes:
         parts = []
         for start in range(0, length, MAX_DATA_BYTES):
             extent = (slab_id, offset + start, min(length - start, MAX_DATA_BYTES))
@@ -160,18 +166,18 @@ class SlabClient:
             parts.append(data)
         return b"".join(parts)
 
-    def write(self, slab_id, offset, data):
+    def write(self, slab_id: int, offset: int, data: bytes) -> None:
         for start in range(0, len(data), MAX_DATA_BYTES):
             part = data[start : start + MAX_DATA_BYTES]
             _check(self.write_many([(slab_id, offset + start, part)])[0], slab_id)
 
-    def fill(self, slab_id):
+    def fill(self, slab_id: int) -> None:
         """Make the whole slab resident."""
         data = os.urandom(MAX_DATA_BYTES)
         for offset in range(0, SLAB_BYTES, MAX_DATA_BYTES):
             self.write(slab_id, offset, data)
 
 
-def _check(outcome, slab_id):
+def _check(outcome: int, slab_id: int) -> None:
     if outcome != OK:
         raise {GONE: Gone, OUT_OF_BOUNDS: OutOfBounds}[outcome](slab_id)
