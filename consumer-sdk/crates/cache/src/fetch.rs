@@ -16,6 +16,8 @@ use crate::store::Store;
 
 /// A key that is replaced this often within one read is a miss.
 const ATTEMPTS: usize = 4;
+/// Few enough that what is warmed is still in the CPU's cache when it is used.
+const WARM_KEYS: usize = 64;
 
 /// The values of a batch, in one buffer.
 #[derive(Default)]
@@ -71,7 +73,11 @@ impl Values {
     /// Says what to fetch. Values that are still queued for writing are copied from there.
     fn plan(&mut self, store: &mut Store, keys: &[&[u8]], is_use: bool) -> Plan {
         let mut plan = Plan { buffer_bytes: self.buffer.len(), ..Plan::default() };
+        plan.pieces.reserve(keys.len());
         for (number, slot) in self.slots_in(SlotState::Wanted) {
+            if number % WARM_KEYS == 0 && keys.len() > 1 {
+                store.index.warm(&keys[number..keys.len().min(number + WARM_KEYS)]);
+            }
             let Some(position) = store.find_live(keys[number]) else {
                 slot.state = SlotState::Miss;
                 continue;

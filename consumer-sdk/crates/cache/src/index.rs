@@ -63,6 +63,18 @@ impl Index {
         self.positions.find(self.hasher.hash_one(key), is_match).map(|&found| found as usize)
     }
 
+    /// Brings what `find` needs for these keys into the CPU's cache. One lookup is a chain of three
+    /// memory misses; taking each step for all keys at once lets the misses overlap.
+    pub fn warm(&self, keys: &[&[u8]]) {
+        let hashes: Vec<u64> = keys.iter().map(|key| self.hasher.hash_one(key)).collect();
+        let likely = hashes.iter().filter_map(|&hash| self.positions.find(hash, |_| true).copied());
+        let positions: Vec<u32> = likely.collect();
+        let rows = positions.iter().map(|&position| &self.rows[position as usize]);
+        let stored: Vec<(Place, KeyRef)> = rows.map(|row| (row.entry.place, row.key)).collect();
+        let first_bytes = stored.iter().filter_map(|&(_, key)| self.keys.get(key).first());
+        std::hint::black_box((first_bytes.fold(0, |all, byte| all | byte), &stored));
+    }
+
     pub fn key(&self, position: usize) -> &[u8] {
         self.keys.get(self.rows[position].key)
     }

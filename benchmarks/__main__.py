@@ -1,0 +1,40 @@
+"""Runs the benchmarks named, or all of them, and prints each figure beside its target."""
+
+import argparse
+import dataclasses
+import importlib
+import json
+
+from rich.console import Console
+from rich.table import Table
+
+from benchmarks.figures import Figure
+
+SUITES = ["cache_speed", "cache_space", "give_back", "placement"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
+    parser.add_argument("--json", action="store_true")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"no suite {', '.join(unknown)}; choose from {', '.join(SUITES)}")
+
+    figures: list[Figure] = []
+    for suite in arguments.suites or SUITES:
+        with Console(stderr=True).status(f"Measuring {suite}", refresh_per_second=1):
+            figures += importlib.import_module(f"benchmarks.{suite}").measure()
+    if arguments.json:
+        print(json.dumps([dataclasses.asdict(it) | {"is_met": it.is_met} for it in figures]))
+        return
+    table = Table("Measure", "Result", "Target", "", "Detail", box=None)
+    for figure in figures:
+        verdict = "[green]met" if figure.is_met else "[red]MISSED"
+        cells = figure.name, f"{figure.value:.3g}", figure.target, figure.target and verdict
+        table.add_row(*cells, figure.detail)
+    Console().print(table)
+
+
+if __name__ == "__main__":
+    main()
