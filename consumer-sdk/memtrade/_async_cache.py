@@ -126,6 +126,9 @@ class AsyncCache:
     def closed(self) -> bool:
         return self._cache.closed
 
+    async def export_key(self) -> bytes:
+        return await self._read(self._cache.export_key)
+
     async def close(self) -> None:
         """Release the lease, even if this call is cancelled."""
         await asyncio.shield(asyncio.wrap_future(self._cache._writer.submit(self._cache.close)))

@@ -1,0 +1,156 @@
+import asyncio
+import threading
+
+import pytest
+
+import memtrade
+from memtrade._cache import ASYNC_READERS
+from memtrade_protocol.units import MIB
+from tests.support.consumer import PATIENT, WAIT_SECONDS, wait_until
+from tests.support.proxy import delay
+
+
+@pytest.fixture
+def run(market):
+    """Runs `scenario(client, cache)` on a loop of its own."""
+
+    def run_scenario(scenario, url=market.url):
+        async def main():
+            async with (
+                memtrade.AsyncClient(url, market.consumer_token) as client,
+                client.cache("64MiB", timeout=PATIENT) as cache,
+            ):
+                await scenario(client, cache)
+
+        asyncio.run(main())
+
+    return run_scenario
+
+
+def test_the_twin_does_what_the_cache_does(run):
+    async def compute():
+        return b"computed"
+
+    async def scenario(client, cache):
+        assert await cache.set("a", bytearray(b"1"), ttl="1h")
+        assert await cache.set_many({"b": b"2", "c": b"3"}) == 2
+        assert await cache.sync()
+        assert (await cache.get("a"), await cache.get("z", 0)) == (b"1", 0)
+        assert await cache.get_many(["c", "z", "b"]) == [b"3", None, b"2"]
+        assert sorted([key async for key in cache]) == ["a", "b", "c"]
+        assert (await cache.delete("a"), await cache.delete_many(["b", "z"])) == (True, 1)
+        assert (await cache.count(), await cache.contains("c")) == (1, True)
+        assert await cache.get_or_set("d", compute) == await cache.get("d") == b"computed"
+        with pytest.raises(TypeError):
+            await cache.set("a", 5)
+        await cache.clear()
+        await cache.resize("128MiB")
+        assert (await cache.stats()).entries == 0
+        assert (await client.lease(cache.lease_id)).slabs == 2
+        assert (await client.quote("64MiB")).slabs == 1
+        assert (await client.account()).held_nanousd > 0
+        await cache.close()
+        with pytest.raises(memtrade.CacheClosed):
+            await cache.get("a")
+
+    run(scenario)
+
+
+def test_a_cache_can_be_opened_as_a_task_and_is_closed_with_its_client(run, client):
+    async def scenario(client, _):
+        await (await asyncio.create_task(client.cache("64MiB"))).set("key", b"value")
+        with pytest.raises(memtrade.NoCapacity):
+            await client.cache("100GiB")
+
+    run(scenario)
+    assert client.leases("active") == []
+
+
+def test_many_tasks_share_a_few_threads(run):
+    async def scenario(_, cache):
+        async def round_trip(index):
+            await cache.set(f"key:{index}", b"%d" % index)
+            return int(await cache.get(f"key:{index}"))
+
+        before = set(threading.enumerate())
+        assert await asyncio.gather(*map(round_trip, range(1000))) == list(range(1000))
+        assert len(set(threading.enumerate()) - before) <= ASYNC_READERS + 1
+
+    run(scenario)
+
+
+def test_the_loop_runs_while_a_read_waits(run, proxy):
+    proceed = threading.Event()
+
+    def hold(frame):
+        proceed.wait(WAIT_SECONDS)
+        yield frame.encode()
+
+    async def scenario(_, cache):
+        await cache.set("key", b"value")
+        await cache.sync()
+        with proxy.fault(hold):
+            reading = asyncio.create_task(cache.get("key"))
+            await asyncio.sleep(0.1)
+            assert not reading.done()
+            proceed.set()
+            assert await reading == b"value"
+
+    run(scenario, proxy.url)
+
+
+def test_a_cancelled_read_does_not_hand_its_reply_to_the_next(run, proxy):
+    async def scenario(_, cache):
+        await cache.set_many({f"key:{index}": b"%04d" % index for index in range(20)})
+        await cache.sync()
+        for index in range(0, 20, 2):
+            with proxy.fault(delay(0.1)), pytest.raises(TimeoutError):
+                await asyncio.wait_for(cache.get(f"key:{index}"), 0.01)
+            assert await cache.get(f"key:{index + 1}") == b"%04d" % (index + 1)
+
+    run(scenario, proxy.url)
+
+
+def test_a_cancelled_write_never_lands_after_a_later_one(run):
+    # The batch takes a while to reach its last key, which a second worker would write first.
+    batch = {f"filler:{index}": bytes(MIB) for index in range(16)} | {"key": b"cancelled"}
+
+    async def scenario(_, cache):
+        for _ in range(5):
+            writing = asyncio.create_task(cache.set_many(batch))
+            await asyncio.sleep(0.001)
+            writing.cancel()
+            await cache.set("key", b"later")
+            await asyncio.sleep(0.1)
+            assert await cache.get("key") == b"later"
+
+    run(scenario)
+
+
+def test_a_cancelled_open_leaks_no_lease(market, client, proxy):
+    async def scenario():
+        async with memtrade.AsyncClient(proxy.url, market.consumer_token) as other:
+            proxy.lease_replies.clear()
+            opening = asyncio.create_task(other.cache("64MiB"))
+            assert await asyncio.to_thread(proxy.lease_created.wait, WAIT_SECONDS)
+            (lease,) = client.leases("active")
+            opening.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await opening
+            proxy.lease_replies.set()
+            wait_until(lambda: client.lease(lease.id).state == "ended")
+
+    asyncio.run(scenario())
+
+
+def test_a_cancelled_close_still_releases(run, client):
+    async def scenario(_, cache):
+        lease_id = cache.lease_id
+        writing = asyncio.create_task(cache.set("key", bytes(32 * MIB)))
+        closing = asyncio.create_task(cache.close())
+        await asyncio.sleep(0)
+        closing.cancel()
+        assert await writing
+        wait_until(lambda: client.lease(lease_id).state == "ended")
+
+    run(scenario)

@@ -1,0 +1,35 @@
+import inspect
+import subprocess
+import sys
+
+import memtrade
+from memtrade_protocol import errors
+
+
+def test_every_public_name_is_in_the_export_list():
+    public = {
+        name
+        for name in dir(memtrade)
+        if not name.startswith("_") and inspect.isclass(getattr(memtrade, name))
+    }
+    assert sorted(public) == memtrade.__all__
+
+
+def test_the_whole_error_tree_is_exported():
+    for name, error in inspect.getmembers(errors, inspect.isclass):
+        assert getattr(memtrade, name) is error
+
+
+def test_the_async_twins_have_every_method():
+    for blocking, twin in [
+        (memtrade.Client, memtrade.AsyncClient),
+        (memtrade.Cache, memtrade.AsyncCache),
+    ]:
+        assert {name for name in dir(blocking) if name[0] != "_"} - set(dir(twin)) == set()
+
+
+def test_importing_the_package_loads_no_heavy_dependency():
+    program = "import sys, memtrade; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert "memtrade" in loaded
+    assert not {"httpx", "pydantic", "asyncio", "fastapi", "rich"} & set(loaded)
