@@ -9,8 +9,10 @@ import socket
 import subprocess
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 import psycopg
 
@@ -18,7 +20,7 @@ FETCHED_SERVERS = Path(__file__).parents[2] / ".tools/bin"
 START_SECONDS = 60
 
 
-def find_programs():
+def find_programs() -> Path | None:
     """The directory that holds `initdb` and `postgres`, or None."""
     debian = sorted(
         Path("/usr/lib/postgresql").glob("*/bin"), key=lambda path: path.parent.name.zfill(4)
@@ -32,24 +34,24 @@ def find_programs():
 
 
 class Postgres:
-    def __init__(self, programs, directory):
+    def __init__(self, programs: Path, directory: Path) -> None:
         self._programs = programs
         self._directory = directory
         self._password = secrets.token_hex(16)
-        self._process = None
-        self._as_user = {"cwd": directory}
+        self._process: subprocess.Popen[bytes] | None = None
+        self._as_user: dict[str, Any] = {"cwd": directory}
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self._port = probe.getsockname()[1]
         self.url = self._url_of("postgres")
 
-    def create_database(self, template="template1"):
+    def create_database(self, template: str = "template1") -> str:
         """The URL of a new database."""
         name = f"market_{secrets.token_hex(6)}"
         with closing(psycopg.connect(self.url, autocommit=True)) as connection:
             connection.execute(f'CREATE DATABASE {name} TEMPLATE "{template}"')
         return self._url_of(name)
 
-    def initialise(self):
+    def initialise(self) -> None:
         if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
             nobody = pwd.getpwnam("nobody")
             os.chown(self._directory, nobody.pw_uid, nobody.pw_gid)
@@ -67,7 +69,7 @@ class Postgres:
         if done.returncode:
             raise RuntimeError(f"initdb failed: {done.stderr}")
 
-    def start(self):
+    def start(self) -> None:
         options = f"-D data -h 127.0.0.1 -p {self._port} -c unix_socket_directories= -c fsync=off"
         log = self._directory / "log"
         with log.open("ab") as output:
@@ -87,17 +89,17 @@ class Postgres:
                 return
         raise RuntimeError(f"PostgreSQL did not start: {log.read_text()}")
 
-    def stop(self):
+    def stop(self) -> None:
         if self._process:
             self._process.send_signal(signal.SIGINT)  # Its fast shutdown, which drops clients.
             self._process.wait(START_SECONDS)
 
-    def _url_of(self, name):
+    def _url_of(self, name: str) -> str:
         return f"postgresql://memtrade:{self._password}@127.0.0.1:{self._port}/{name}"
 
 
 @contextmanager
-def postgres_server():
+def postgres_server() -> Iterator[Postgres]:
     """Yields a running `Postgres`, or skips the test if none is installed."""
     programs = find_programs()
     if programs is None:
