@@ -5,7 +5,6 @@ Both stores are written in 1 KiB values. Run it with `python -m benchmarks.give_
 """
 
 import contextlib
-import json
 import math
 import os
 import shutil
@@ -21,6 +20,7 @@ from typing import Any
 
 import redis
 
+from benchmarks.figures import Figure
 from memtrade_producer.slabd import Slabd, watch_for
 from memtrade_protocol.models import Assignment
 from memtrade_protocol.units import GIB, KIB, MIB, SLAB_BYTES
@@ -161,8 +161,8 @@ def _redis_round(executable: str) -> dict[str, Any]:
         }
 
 
-def measure() -> dict[str, Any]:
-    """Medians of interleaved rounds. Redis's time and the ratio are None if it never got there."""
+def measure() -> list[Figure]:
+    """Medians of interleaved rounds. If Redis never gets there, the ratio is an upper bound."""
     places = os.pathsep.join([str(FETCHED_SERVERS), *os.get_exec_path()])
     executable = shutil.which("redis-server", path=places)
     if executable is None:
@@ -173,23 +173,19 @@ def measure() -> dict[str, Any]:
         theirs.append(_redis_round(executable))
     slabd_seconds = statistics.median(ours)
     typical = sorted(theirs, key=lambda each: each["seconds"])[ROUNDS // 2]
-    got_there = math.isfinite(typical["seconds"])
-    notes = []
+    peer = f"Redis {typical['version']} {typical['seconds']:.2f} s"
+    if math.isinf(typical["seconds"]):
+        peer = (
+            f"Redis {typical['version']} never got there: "
+            f"{typical['given_bytes'] // MIB} MiB after {GIVE_UP_SECONDS:g} s"
+        )
     if not typical["can_defragment"]:
-        notes.append(f"{executable} cannot defragment, so this is not Redis at its best")
-    if not got_there:
-        given_mib = typical["given_bytes"] // MIB
-        notes.append(f"Redis had given back only {given_mib} MiB after {GIVE_UP_SECONDS:g} s")
-    return {
-        "slabd_seconds": slabd_seconds,
-        "redis_seconds": typical["seconds"] if got_there else None,
-        "ratio": slabd_seconds / typical["seconds"] if got_there else None,
-        "target_ratio": TARGET_RATIO,
-        "redis_version": typical["version"],
-        "redis_can_defragment": typical["can_defragment"],
-        "notes": notes,
-    }
+        peer += "; this build cannot defragment, so it is not Redis at its best"
+    ratio = slabd_seconds / min(typical["seconds"], GIVE_UP_SECONDS)
+    detail = f"slabd {slabd_seconds * 1000:.1f} ms, {peer}"
+    return [Figure("giving back 256 MiB, time over Redis's", ratio, detail, at_most=TARGET_RATIO)]
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(), indent=2))
+    for figure in measure():
+        print(f"{figure.name}: {figure.value:.2g} (target {figure.target}); {figure.detail}")
