@@ -6,6 +6,7 @@ from typing import Any
 
 from sqlalchemy import Executable, Select, and_, bindparam, select, union
 
+from memtrade_broker.leases.grants import avoided_producers
 from memtrade_broker.leases.placement import Demand, Offer, Placement, place
 from memtrade_broker.market import Transaction
 from memtrade_broker.producers import offers
@@ -28,7 +29,7 @@ _QUALITIES = {
 def search(tx: Transaction, lease: LeaseRow, demand: Demand, width: int = FIRST_WIDTH) -> Placement:
     """Place among the best `width` of each ranking, and widen that until the demand is met."""
     tx.session.flush()
-    avoided = {name for name, until_us in lease.avoided_until_us.items() if until_us > tx.now_us}
+    avoided = avoided_producers(lease, tx.now_us)
     latency_by_zone = {zone: _median_ms(tx, zone) for zone in offers.zones_of(tx, lease.zone)}
     while True:
         by_zone = [

@@ -75,8 +75,9 @@ def end_slabs(
     events.record(
         tx, event_type, lease, producer, grant_id=grant.id, slabs=len(ending), reason=reason
     )
-    if reason == "revoked":
-        _avoid_revoker(tx, lease, producer.id, tx.now_us)
+    if reason in ("revoked", "resized") and any(slab.ends_us is not None for slab in ending):
+        # Time for a heartbeat to tell what the producer has left.
+        _avoid(tx, lease, producer.id, tx.now_us + 2 * to_us(tx.settings.heartbeat_interval))
     elif reason == "unacknowledged" or reason in _REPORTED:
         _avoid(tx, lease, producer.id, tx.now_us + to_us(tx.settings.avoid_period))
     if not grant.meter.slabs:
@@ -109,12 +110,12 @@ def revise(tx: Transaction, lease: LeaseRow, grant: GrantRow, meter: Meter) -> N
             slabs=len(notices_us),
             in_seconds=seconds_until(min(notices_us), tx.now_us),
         )
-        _avoid_revoker(tx, lease, grant.producer_id, max(notices_us))
 
 
-def _avoid_revoker(tx: Transaction, lease: LeaseRow, producer_id: str, gone_us: int) -> None:
-    """Until its slabs have gone, and a heartbeat has had time to tell what it has left."""
-    _avoid(tx, lease, producer_id, gone_us + 2 * to_us(tx.settings.heartbeat_interval))
+def avoided_producers(lease: LeaseRow, now_us: int) -> set[str]:
+    """Those that are taking slabs back from the lease, or lately failed it."""
+    revoking = {g.producer_id for g in lease.grants if len(g.meter.standing) < len(g.meter.slabs)}
+    return revoking | {name for name, end_us in lease.avoided_until_us.items() if end_us > now_us}
 
 
 def _avoid(tx: Transaction, lease: LeaseRow, producer_id: str, until_us: int) -> None:
