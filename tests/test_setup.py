@@ -21,7 +21,8 @@ ROOT = Path(__file__).parent.parent
 @pytest.mark.parametrize(("ci", "passes"), [("", True), ("true", False)])
 def test_a_skip_fails_only_under_ci(tmp_path, skipping, ci, passes):
     shutil.copy(ROOT / "conftest.py", tmp_path)
-    (tmp_path / "test_skip.py").write_text(f"import pytest\ndef test_other(): pass\n{skipping}")
+    (tmp_path / "test_skip.py").write_text(f"import pytest\n{skipping}")
+    (tmp_path / "test_other.py").write_text("def test_other(): pass")
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-ra"],
         cwd=tmp_path,

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from memtrade_cli.children import Child, Launcher, stop_all
+from memtrade_cli.children import Child, ChildFailed, Launcher, stop_all
 from memtrade_cli.market_directory import MarketDirectory, SavedMarket, write_private
 from memtrade_protocol import models
 from memtrade_protocol.client import BrokerClient
@@ -170,7 +170,16 @@ class LocalMarket:
         return saved
 
     def _initialise(self) -> SavedMarket:
-        reply = self._launcher.run(["broker", "init", "--json"], *self._broker_context())
+        try:
+            reply = self._launcher.run(["broker", "init", "--json"], *self._broker_context())
+        except ChildFailed as error:
+            if "--new-token" not in str(error):
+                raise
+            # Taking it over would put play money on what may be real books.
+            raise InvalidInput(
+                "the database already holds a market; resume that from the directory that "
+                "started it, or use an empty database"
+            ) from error
         token = json.loads(reply)["operator_token"]
         saved = SavedMarket(operator_token=token, database=self._database)
         self._files.save(saved)

@@ -126,6 +126,13 @@ def test_nothing_outlives_a_killed_market(up):
     assert up().shell.json("price")["producers"] == 2
 
 
+def test_another_markets_database_is_not_taken_over(directory, tmp_path):
+    database = f"sqlite:///{tmp_path}/real.db"
+    Shell().run("broker", "init", "--database", database)
+    complaint = Shell().complaint("up", "--dir", directory, "--port", 0, "--database", database)
+    assert "use an empty database" in complaint
+
+
 def test_a_taken_port_gets_one_line(directory):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

@@ -26,6 +26,8 @@ from memtrade_protocol.client import BrokerClient
 from memtrade_protocol.units import MIB, SLAB_BYTES, format_duration, format_size, format_usd
 
 PRODUCERS = 3
+# One fewer, so that there is a machine to move to.
+SPREAD = 2
 LEND_BYTES = 256 * MIB
 CACHE_BYTES = 256 * MIB
 NOTICE_SECONDS = 10
@@ -47,7 +49,7 @@ def run_demo(
         client = running.enter_context(memtrade.Client(market.url, market.consumer_token))
         narrator.step(f"Lease {format_size(CACHE_BYTES)} as a cache")
         with client.cache(
-            CACHE_BYTES, duration="10m", protection=protection, spread=PRODUCERS, name="demo"
+            CACHE_BYTES, duration="10m", protection=protection, spread=SPREAD, name="demo"
         ) as cache:
             story = _Story(market, broker, cache, CheckedReader(cache), narrator)
             lease_id = cache.lease_id
