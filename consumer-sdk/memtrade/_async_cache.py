@@ -5,7 +5,19 @@ import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any, Self, overload
 
-from memtrade._cache import Cache, Default, Items, Key, Pairs, Value, list_keys, list_pairs
+from memtrade._cache import (
+    Cache,
+    Default,
+    Items,
+    Key,
+    Pairs,
+    Value,
+    list_keys,
+    list_pairs,
+    optional_timeout,
+    ttl_seconds,
+)
+from memtrade._dispatch import key_bytes
 from memtrade._memoize import Memoizer, Serializer
 from memtrade._options import Duration, Protection, Size
 from memtrade._stats import CacheStats
@@ -15,13 +27,13 @@ class AsyncCache:
     """`Cache` with awaitable methods. Open one with `AsyncClient.cache`.
 
     Any call may be cancelled. A cancelled write happens whole or not at all, and never after a
-    write that was made later.
+    write that was made later. A deadline includes the wait for a thread.
     """
 
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
-        self._read = cache._readers.run
-        self._write = cache._writer.run
+        self._dispatcher = cache._dispatcher
+        self._look_up = cache._dispatcher.index.run
 
     @overload
     async def get(self, key: Key, *, timeout: Duration | None = None) -> bytes | None: ...
@@ -30,7 +42,8 @@ class AsyncCache:
         self, key: Key, default: Default, *, timeout: Duration | None = None
     ) -> bytes | Default: ...
     async def get(self, key: Key, default: Any = None, *, timeout: Duration | None = None) -> Any:
-        return await self._read(lambda: self._cache.get(key, default, timeout=timeout))
+        (value,) = await self.get_many([key], timeout=timeout)
+        return default if value is None else value
 
     async def set(
         self,
@@ -40,24 +53,24 @@ class AsyncCache:
         *,
         timeout: Duration | None = None,
     ) -> bool:
-        return await self._write(self._cache.set, key, _frozen(value), ttl, timeout=timeout)
+        return await self.set_many([(key, value)], ttl, timeout=timeout) == 1
 
     async def delete(self, key: Key) -> bool:
-        return await self._write(self._cache.delete, key)
+        return await self._dispatcher.delete([key]) == 1
 
     async def get_many(
         self, keys: Iterable[Key], *, timeout: Duration | None = None
     ) -> list[bytes | None]:
-        return await self._read(self._cache.get_many, list_keys(keys), timeout=timeout)
+        return await self._dispatcher.fetch(list_keys(keys), optional_timeout(timeout))
 
     async def set_many(
         self, items: Items | Pairs, ttl: Duration | None = None, *, timeout: Duration | None = None
     ) -> int:
         pairs = [(key, _frozen(value)) for key, value in list_pairs(items)]
-        return await self._write(self._cache.set_many, pairs, ttl, timeout=timeout)
+        return await self._dispatcher.store(pairs, ttl_seconds(ttl), optional_timeout(timeout))
 
     async def delete_many(self, keys: Iterable[Key]) -> int:
-        return await self._write(self._cache.delete_many, list_keys(keys))
+        return await self._dispatcher.delete(list_keys(keys))
 
     async def get_or_set(
         self,
@@ -75,34 +88,37 @@ class AsyncCache:
         return bytes(value)
 
     async def clear(self) -> None:
-        await self._write(self._cache.clear)
+        await self._dispatcher.clear()
 
     async def contains(self, key: Key) -> bool:
         """Stands for `key in cache`, which cannot be awaited."""
-        return await self._read(self._cache.__contains__, key)
+        if key_bytes(key) in self._dispatcher.hidden_keys():
+            return False
+        return await self._look_up(self._cache.__contains__, key)
 
     async def count(self) -> int:
         """Stands for `len(cache)`, which cannot be awaited."""
-        return await self._read(len, self._cache)
+        return await self._look_up(len, self._cache)
 
     async def keys(self) -> AsyncIterator[Key]:
         cursor = None
         while True:
-            keys, cursor = await self._read(self._cache._scan, cursor)
+            hidden = self._dispatcher.hidden_keys()
+            keys, cursor = await self._look_up(self._cache._scan, cursor)
             for key in keys:
-                yield key
+                if key_bytes(key) not in hidden:
+                    yield key
             if cursor is None:
                 return
 
     async def sync(self, timeout: Duration | None = None) -> bool:
-        return await self._write(self._cache.sync, timeout)
+        return await self._dispatcher.sync(self._cache.sync, optional_timeout(timeout))
 
     async def resize(self, size: Size) -> None:
-        # It waits for the broker, so it must not hold up the one writer.
-        await self._read(self._cache.resize, size)
+        await self._dispatcher.waiters.run(self._cache.resize, size)
 
     async def stats(self) -> CacheStats:
-        return await self._read(self._cache.stats)
+        return await self._look_up(self._cache.stats)
 
     def memoize(
         self,
@@ -127,11 +143,11 @@ class AsyncCache:
         return self._cache.closed
 
     async def export_key(self) -> bytes:
-        return await self._read(self._cache.export_key)
+        return await self._look_up(self._cache.export_key)
 
     async def close(self) -> None:
         """Release the lease, even if this call is cancelled."""
-        await asyncio.shield(asyncio.wrap_future(self._cache._writer.submit(self._cache.close)))
+        await asyncio.shield(asyncio.wrap_future(self._dispatcher.writer.submit(self._cache.close)))
 
     aclose = close
 
@@ -148,6 +164,6 @@ class AsyncCache:
         return repr(self._cache).replace("Cache", "AsyncCache", 1)
 
 
-def _frozen(value: Value) -> Value:
+def _frozen(value: Value) -> bytes:
     """A copy of a mutable buffer, which its owner may reuse while a cancelled write runs on."""
     return value if isinstance(value, bytes) else memoryview(value).tobytes()

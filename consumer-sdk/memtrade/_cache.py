@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn, Self, TypeVar, overload
 
 from memtrade import _core
+from memtrade._dispatch import Dispatcher
 from memtrade._handle import CORE_ERRORS, Handle
 from memtrade._memoize import Memoizer, Serializer, Signer
 from memtrade._options import Duration, Protection, Size, parse_timeout
 from memtrade._stats import CacheStats
-from memtrade._workers import Workers
 from memtrade_protocol.units import parse_duration
 
 Key = str | bytes
@@ -16,8 +16,6 @@ Value = bytes | bytearray | memoryview
 Items = Mapping[str, Value] | Mapping[bytes, Value] | Mapping[Key, Value]
 Pairs = Iterable[tuple[Key, Value]]
 Default = TypeVar("Default")
-
-ASYNC_READERS = 8
 
 _NUMBER = (int, float)
 
@@ -36,10 +34,7 @@ class Cache:
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
         self._signer = Signer()
-        # For coroutines. A single writer keeps their writes in the order in which they were
-        # made, so a cancelled one that is still running cannot land on top of a later one.
-        self._readers = Workers(ASYNC_READERS)
-        self._writer = Workers(1)
+        self._dispatcher = Dispatcher(handle)
 
     # `get` and `set` take microseconds, so they call the core themselves. They hold no lambda
     # either: a closure would slow down every call, not only those that reach it.
@@ -57,7 +52,7 @@ class Cache:
         try:
             value = self._handle.core.get(key, timeout)
         except CORE_ERRORS as error:
-            value = self._recover(error, None, _core.Cache.get, key, timeout)
+            value = self._recover(error, None, timeout, _core.Cache.get, key)
         return default if value is None else value
 
     def set(
@@ -76,12 +71,19 @@ class Cache:
         try:
             return self._handle.core.set(key, value, ttl, timeout)
         except CORE_ERRORS as error:
-            return bool(self._recover(error, False, _core.Cache.set, key, value, ttl, timeout))
+            return bool(self._recover(error, False, timeout, _core.Cache.set, key, value, ttl))
 
     def _recover(
-        self, error: Exception, failed: Any, method: Callable[..., Any], *args: Any
+        self,
+        error: Exception,
+        failed: Any,
+        timeout_seconds: float | None,
+        method: Callable[..., Any],
+        *args: Any,
     ) -> Any:
-        return self._handle.recover(error, lambda core: method(core, *args), lambda: failed)
+        return self._handle.recover(
+            error, timeout_seconds, lambda core, left: method(core, *args, left), lambda: failed
+        )
 
     def delete(self, key: Key) -> bool:
         """Remove a key, and say whether it was there."""
@@ -91,17 +93,19 @@ class Cache:
         self, keys: Iterable[Key], *, timeout: Duration | None = None
     ) -> list[bytes | None]:
         """The values in the order asked, with None for each miss."""
-        asked, seconds = list_keys(keys), _timeout_seconds(timeout)
-        return self._handle.call(
-            lambda core: core.get_many(asked, seconds), lambda: [None] * len(asked)
+        asked, seconds = list_keys(keys), optional_timeout(timeout)
+        return self._handle.call_within(
+            seconds, lambda core, left: core.get_many(asked, left), lambda: [None] * len(asked)
         )
 
     def set_many(
         self, items: Items | Pairs, ttl: Duration | None = None, *, timeout: Duration | None = None
     ) -> int:
         """Store a mapping or (key, value) pairs, and return how many were stored."""
-        pairs, lifetime, seconds = list_pairs(items), ttl_seconds(ttl), _timeout_seconds(timeout)
-        return self._handle.call(lambda core: core.set_many(pairs, lifetime, seconds), int)
+        pairs, lifetime, seconds = list_pairs(items), ttl_seconds(ttl), optional_timeout(timeout)
+        return self._handle.call_within(
+            seconds, lambda core, left: core.set_many(pairs, lifetime, left), int
+        )
 
     def delete_many(self, keys: Iterable[Key]) -> int:
         """Remove keys, and return how many were there."""
@@ -140,8 +144,8 @@ class Cache:
 
     def sync(self, timeout: Duration | None = None) -> bool:
         """Wait for earlier writes to reach their producers, and say whether they all did."""
-        seconds = _timeout_seconds(timeout)
-        return self._handle.call(lambda core: core.sync(seconds), bool)
+        seconds = optional_timeout(timeout)
+        return self._handle.call_within(seconds, _core.Cache.sync, bool)
 
     def resize(self, size: Size) -> None:
         """Grow or shrink the lease. Before shrinking, entries move to the slabs that stay."""
@@ -191,8 +195,7 @@ class Cache:
     def close(self) -> None:
         """Release the lease. If the broker cannot be reached, the lease runs out by itself."""
         self._handle.close()
-        self._readers.retire()
-        self._writer.retire()
+        self._dispatcher.retire()
 
     def __enter__(self) -> Self:
         return self
@@ -235,5 +238,5 @@ def ttl_seconds(ttl: Duration | None) -> float | None:
     return ttl if ttl is None or isinstance(ttl, _NUMBER) else parse_duration(ttl)
 
 
-def _timeout_seconds(timeout: Duration | None) -> float | None:
+def optional_timeout(timeout: Duration | None) -> float | None:
     return None if timeout is None else parse_timeout(timeout)

@@ -1,5 +1,6 @@
 """The Rust core behind a cache: opening it, translating its errors, and replacing it after fork."""
 
+import atexit
 import dataclasses
 import logging
 import os
@@ -18,6 +19,10 @@ from memtrade_protocol.errors import BrokerUnavailable, InvalidInput, MemtradeEr
 OPEN_TIMEOUT_SECONDS = 30.0
 # A child that got no lease must not ask the broker again on every call.
 REOPEN_PAUSE_SECONDS = 5.0
+# Enough for a healthy market on a busy machine to open a child's cache.
+OPEN_PATIENCE_SECONDS = 5.0
+# The core takes no timeout of zero.
+MIN_TIMEOUT_SECONDS = 0.001
 
 CORE_ERRORS = (_core.Forked, _core.Closed, _core.Refused, _core.Unreachable, ValueError)
 
@@ -34,6 +39,7 @@ class Handle:
         self._url, self._token, self.plan = url, token, plan
         self.closed = False
         self._forget_parent()
+        _worker_exit.call_on_exit(_close_all)
         self._open()
         _handles.add(self)
 
@@ -42,9 +48,10 @@ class Handle:
         self._lock = threading.RLock()
         self._failure: MemtradeError | None = None
         self._retry_at = 0.0
+        self._opener: threading.Thread | None = None
+        self._patient_until: float | None = None
 
     def _open(self) -> None:
-        _worker_exit.call_on_exit(_close_all)
         try:
             self.core = _core.Cache(
                 url=self._url,
@@ -59,50 +66,102 @@ class Handle:
         self._pid = os.getpid()
         weakref.finalize(self, self.core.close)
 
-    def _reopen(self) -> MemtradeError | None:
-        """Give a forked child a core of its own, or say why it has none."""
+    def _start_reopening(self) -> float:
+        """Set about a forked child's own core. Returns when the wait for its first one ends."""
         with self._lock:
             if self.closed:
                 raise _translated(_core.Closed())
-            if self._pid != os.getpid() and time.monotonic() >= self._retry_at:
-                # This runs inside a `get` or a `set`, which cannot wait in the market's queue.
-                request = self.plan.request.model_copy(update={"queue_seconds": 0})
-                self.plan = dataclasses.replace(self.plan, request=request)
+            now = time.monotonic()
+            if self._patient_until is None:
+                self._patient_until = now + OPEN_PATIENCE_SECONDS
+                # Not left to the opener: only the main thread can set a signal handler.
+                _worker_exit.call_on_exit(_close_all)
+                atexit.unregister(_close_all)
+                atexit.register(_close_all)
+            is_opening = self._opener is not None and self._opener.is_alive()
+            if not is_opening and self._pid != os.getpid() and now >= self._retry_at:
+                self._failure = None
+                opener = threading.Thread(target=self._reopen, name="memtrade-open", daemon=True)
                 try:
-                    self._open()
-                    self._failure = None
-                except MemtradeError as error:
-                    logger.warning("forked process %d has no cache: %s", os.getpid(), error)
-                    self._failure = error
-                    self._retry_at = time.monotonic() + REOPEN_PAUSE_SECONDS
-            return self._failure
+                    opener.start()
+                    self._opener = opener
+                except RuntimeError as error:  # Out of threads, or the interpreter is exiting.
+                    self._fail(BrokerUnavailable(f"cannot open a cache now: {error}"))
+            return self._patient_until
+
+    def _reopen(self) -> None:
+        # Calls are waiting for this, so it cannot wait in the market's queue.
+        request = self.plan.request.model_copy(update={"queue_seconds": 0})
+        self.plan = dataclasses.replace(self.plan, request=request)
+        try:
+            self._open()
+        except MemtradeError as error:
+            self._fail(error)
+        if self.closed:
+            self.core.close()
+
+    def _fail(self, error: MemtradeError) -> None:
+        logger.warning("forked process %d has no cache: %s", os.getpid(), error)
+        self._failure = error
+        self._retry_at = time.monotonic() + REOPEN_PAUSE_SECONDS
+
+    def deadline(self, timeout_seconds: float | None) -> float:
+        """When a call made now is due. In a child with no core, this starts to open one."""
+        now = time.monotonic()
+        patient_until = now if self._pid == os.getpid() else self._start_reopening()
+        if timeout_seconds is not None:
+            return now + timeout_seconds
+        return max(now + self.plan.timeout_seconds, patient_until)
 
     def call(
         self,
         action: Callable[[_core.Cache], Result],
         without_lease: Callable[[], Result] | None = None,
     ) -> Result:
-        """Run `action`. A child that can get no lease answers `without_lease()`, or raises."""
+        """Run `action`. A child with no lease in time answers `without_lease()`, or raises."""
+        return self.call_within(None, lambda core, _: action(core), without_lease)
+
+    def call_within(
+        self,
+        timeout_seconds: float | None,
+        action: Callable[[_core.Cache, float | None], Result],
+        without_lease: Callable[[], Result] | None,
+    ) -> Result:
+        """As `call`, for an action that takes what is left of a timeout."""
+        try:
+            return action(self.core, timeout_seconds)
+        except CORE_ERRORS as error:
+            return self.recover(error, timeout_seconds, action, without_lease)
+
+    def call_if_open(self, action: Callable[[_core.Cache], Result], otherwise: Result) -> Result:
+        """As `call`, but it never waits for a child's core."""
         try:
             return action(self.core)
+        except _core.Forked:
+            return otherwise
         except CORE_ERRORS as error:
-            return self.recover(error, action, without_lease)
+            raise _translated(error) from error
 
     def recover(
         self,
         error: Exception,
-        action: Callable[[_core.Cache], Result],
+        timeout_seconds: float | None,
+        action: Callable[[_core.Cache, float | None], Result],
         without_lease: Callable[[], Result] | None,
     ) -> Result:
-        """The slow half of `call`, for callers that have made the first attempt themselves."""
+        """The slow half of `call_within`, for callers that have made the first attempt."""
         if not isinstance(error, _core.Forked):
             raise _translated(error) from error
-        if failure := self._reopen():
-            if without_lease is None:
-                raise failure.with_traceback(None)
-            return without_lease()
+        deadline = self.deadline(timeout_seconds)
+        if opener := self._opener:
+            opener.join(seconds_until(deadline))
+        if self._pid != os.getpid():
+            if without_lease is not None:
+                return without_lease()
+            late = BrokerUnavailable("this forked process's cache is still opening; try again")
+            raise (self._failure or late).with_traceback(None)
         try:
-            return action(self.core)
+            return action(self.core, None if timeout_seconds is None else seconds_until(deadline))
         except CORE_ERRORS as second_error:
             raise _translated(second_error) from second_error
 
@@ -114,7 +173,16 @@ class Handle:
     def close(self) -> None:
         with self._lock:
             self.closed = True
+            opener = self._opener
+        if opener is not None:
+            # The process may be about to end, and a lease on its way must be released too.
+            opener.join(OPEN_PATIENCE_SECONDS)
+        with self._lock:
             self.core.close()
+
+
+def seconds_until(deadline: float) -> float:
+    return max(deadline - time.monotonic(), MIN_TIMEOUT_SECONDS)
 
 
 def _translated(error: Exception) -> MemtradeError:

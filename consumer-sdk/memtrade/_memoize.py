@@ -120,18 +120,22 @@ class Memoizer:
     def _wrap_async(
         self, function: Callable[..., Any], key_of: Callable[..., str]
     ) -> tuple[Any, Any]:
-        readers, writer = self._cache._readers, self._cache._writer
+        dispatcher = self._cache._dispatcher
 
         async def call(*args: Any, **kwargs: Any) -> Any:
             key = key_of(*args, **kwargs)
-            if (result := await readers.run(self._load, key)) is _MISSING:
+            load = functools.partial(self._decode, key)
+            result = await dispatcher.fetch_one(key, load, _MISSING)
+            if result is _MISSING:
                 result = await function(*args, **kwargs)
                 # Serialized here, before another task can change the result.
-                await writer.run(self._store, key, self._serializer.dumps(result))
+                signed = self._sign(key, self._serializer.dumps(result))
+                with contextlib.suppress(InvalidInput):  # Too large to cache.
+                    await dispatcher.store([(key, signed)], self._ttl_seconds, None)
             return result
 
         async def invalidate(*args: Any, **kwargs: Any) -> bool:
-            return await writer.run(self._cache.delete, key_of(*args, **kwargs))
+            return await dispatcher.delete([key_of(*args, **kwargs)]) == 1
 
         return call, invalidate
 
@@ -157,12 +161,17 @@ class Memoizer:
         return key_of
 
     def _load(self, key: str) -> Any:
-        stored = self._cache.get(key)
+        return self._decode(key, self._cache.get(key))
+
+    def _decode(self, key: str, stored: bytes | None) -> Any:
         data = None if stored is None else self._signer.verify(key, stored)
         return _MISSING if data is None else self._serializer.loads(data)
 
+    def _sign(self, key: str, data: bytes | str) -> bytes:
+        return self._signer.sign(key, data.encode() if isinstance(data, str) else data)
+
     def _store(self, key: str, data: bytes | str) -> None:
-        signed = self._signer.sign(key, data.encode() if isinstance(data, str) else data)
+        signed = self._sign(key, data)
         with contextlib.suppress(InvalidInput):  # A result too large to cache is still a result.
             self._cache.set(key, signed, self._ttl_seconds)
 

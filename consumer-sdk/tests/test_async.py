@@ -1,13 +1,15 @@
 import asyncio
+import contextlib
 import threading
 
 import pytest
 
 import memtrade
-from memtrade._cache import ASYNC_READERS
+from memtrade import _workers
+from memtrade._dispatch import ASYNC_READERS
 from memtrade_protocol.units import MIB
 from tests.support.consumer import PATIENT, WAIT_SECONDS, wait_until
-from tests.support.proxy import delay
+from tests.support.proxy import Frame, delay
 
 
 @pytest.fixture
@@ -95,6 +97,100 @@ def test_the_loop_runs_while_a_read_waits(run, proxy):
             assert not reading.done()
             proceed.set()
             assert await reading == b"value"
+
+    run(scenario, proxy.url)
+
+
+@contextlib.contextmanager
+def stalled():
+    """Holds back every reply in the proxy, whose `fault` leaves those to writes alone."""
+    proceed, encode = threading.Event(), Frame.encode
+
+    def hold(frame):
+        proceed.wait(WAIT_SECONDS)
+        return encode(frame)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Frame, "encode", hold)
+        try:
+            yield
+        finally:
+            proceed.set()
+
+
+async def started(call):
+    task = asyncio.create_task(call)
+    await asyncio.sleep(0.1)
+    return task
+
+
+def slow_batch(last):
+    """More than a stalled link takes, so the writer waits before it reaches `last`."""
+    return {f"filler:{index}": bytes(MIB) for index in range(16)} | last
+
+
+def test_a_waiting_sync_holds_up_no_write(run, proxy):
+    async def scenario(_, cache):
+        with stalled():
+            await cache.set("first", b"1")
+            syncing = await started(cache.sync())
+            assert await cache.set("second", b"2")
+            assert not syncing.done()
+        assert await syncing
+
+    run(scenario, proxy.url)
+
+
+def test_a_read_that_gets_no_thread_in_time_misses(run, proxy):
+    async def scenario(_, cache):
+        await cache.set("key", b"value")
+        await cache.sync()
+        with stalled():
+            reads = [await started(cache.get("key")) for _ in range(ASYNC_READERS)]
+            assert await cache.get("key", "miss", timeout=0.1) == "miss"
+            assert await cache.get_many(["key"], timeout=0.1) == [None]
+            assert await cache.contains("key")
+            assert not any(read.done() for read in reads)
+        assert await asyncio.gather(*reads) == [b"value"] * ASYNC_READERS
+
+    run(scenario, proxy.url)
+
+
+def test_an_expired_write_unsets_its_key_after_earlier_writes_and_before_later_ones(run, proxy):
+    keys = ["stored", "running", "queued", "rewritten"]
+
+    async def scenario(_, cache):
+        await cache.set("stored", b"old")
+        with stalled():
+            running = await started(cache.set_many(slow_batch({"running": b"old"})))
+            queued = await started(cache.set_many({b"queued": b"old", "other": b"kept"}))
+            late = asyncio.create_task(cache.set_many(dict.fromkeys(keys, b"late"), timeout=0.1))
+            later = asyncio.create_task(cache.set("rewritten", b"new"))
+            assert await late == 0
+            assert await cache.get_many(keys) == [None] * 4
+            assert not await cache.sync(timeout=0.1)
+            assert not running.done()
+        await asyncio.gather(running, queued, later)
+        assert await cache.get_many([*keys, "other"]) == [None, None, None, b"new", b"kept"]
+
+    run(scenario, proxy.url)
+
+
+def test_a_full_queue_refuses_writes_but_keeps_no_old_value(run, proxy, monkeypatch):
+    monkeypatch.setattr(_workers, "MAX_WAITING_CALLS", 2)
+
+    async def scenario(_, cache):
+        with stalled():
+            running = await started(cache.set_many(slow_batch({})))
+            for _ in range(3):  # Expired calls give up their places.
+                assert not await cache.set("a", b"late", timeout=0.01)
+            queued = [await started(cache.set(key, b"old")) for key in "ab"]
+            assert not any(write.done() for write in queued)
+            assert not await cache.set("a", b"new")
+            await cache.delete("b")
+            assert not running.done()
+        await asyncio.gather(running, *queued)
+        assert await cache.get_many(["a", "b"]) == [None, None]
 
     run(scenario, proxy.url)
 

@@ -97,6 +97,50 @@ def test_a_child_that_can_get_no_lease_misses(run):
     assert said == [[None, [None, None], False, []], ["no capacity"]]
 
 
+def test_a_child_misses_while_the_broker_hangs_and_recovers_afterwards(run):
+    said = run("""
+        import socket
+        from memtrade import _handle
+        def child():
+            # A broker that takes the connection and says nothing.
+            handle, hung = cache._handle, socket.create_server(("127.0.0.1", 0))
+            url, handle._url = handle._url, "http://127.0.0.1:%d" % hung.getsockname()[1]
+            _handle.REOPEN_PAUSE_SECONDS = 0
+            say(cache.get("key", timeout=0.1), cache.set("key", b"", timeout=0.1))
+            say(cache.get_many(["key"], timeout=0.1), cache.set_many({"key": b""}, timeout=0.1))
+            say(cache.sync(timeout=0.1), handle._opener.is_alive())
+            handle._url = url
+            hung.close()
+            handle._opener.join()
+            say(cache.set("key", b"child"))
+        in_child(child)
+    """)
+    assert said == [[None, False], [[None], 0], [False, True], [True]]
+
+
+def test_a_child_waits_beyond_the_default_deadline_for_its_first_cache(run):
+    said = run("""
+        from memtrade import _handle
+        _handle.OPEN_PATIENCE_SECONDS = 60
+        def child():
+            open_now = hasty._handle._open
+            hasty._handle._open = lambda: (time.sleep(1.5), open_now())
+            say(hasty.set("key", b"child"))
+        with market.cache("64MiB", timeout="1s") as hasty:
+            in_child(child)
+    """)
+    assert said == [[True]]
+
+
+def test_a_child_that_exits_while_its_cache_opens_releases_the_lease(run):
+    said = run("""
+        before = len(market.leases())
+        in_child(lambda: cache.get("key", timeout=0.001))
+        say(len(market.leases()) - before)
+    """)
+    assert said == [[1]]
+
+
 @pytest.mark.parametrize("ending", ["pool.close(); pool.join()", "pool.terminate()"])
 def test_pool_workers_release_their_caches(run, ending):
     said = run(f"""
