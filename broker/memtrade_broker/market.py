@@ -41,7 +41,7 @@ class Market:
             settings.new_producer_share, to_us(settings.new_producer_period)
         )
         self.watchers = Watchers()
-        self.supply_grew = False
+        self.queue_has_work = False
         """Tells upkeep to look at the queue early."""
 
     def close(self) -> None:

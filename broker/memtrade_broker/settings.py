@@ -16,10 +16,14 @@ from memtrade_protocol.units import Duration, Share, Usd
 PRIVATE_NETWORKS = "127.0.0.0/8 10.0.0.0/8 172.16.0.0/12 192.168.0.0/16 100.64.0.0/10 ::1 fc00::/7"
 
 
+def _parse_list(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple):
+        return list(value)
+    return str(value).translate(str.maketrans(",[]\"'", "     ")).split()
+
+
 def _parse_networks(value: Any) -> list[IPv4Network | IPv6Network]:
-    if not isinstance(value, list | tuple):
-        value = str(value).translate(str.maketrans(",[]\"'", "     ")).split()
-    return [ip_network(str(item).strip(), strict=False) for item in value]
+    return [ip_network(str(item).strip(), strict=False) for item in _parse_list(value)]
 
 
 def _default_database() -> str:
@@ -35,6 +39,7 @@ def split_host_port(text: str) -> tuple[str, int]:
 
 
 Networks = Annotated[list[IPv4Network | IPv6Network], NoDecode, BeforeValidator(_parse_networks)]
+Zones = Annotated[list[Zone], NoDecode, BeforeValidator(_parse_list)]
 Period = Annotated[Duration, Field(ge=0.01, le=MAX_TERM_SECONDS)]
 
 
@@ -45,6 +50,7 @@ class BrokerSettings(Settings):
     pool_size: int = Field(8, ge=1, le=256)
     listen: str = "127.0.0.1:8470"
     zone: Zone | None = None
+    zones: Zones = Field(default_factory=list)
     allowed_networks: Networks = _parse_networks(PRIVATE_NETWORKS)
 
     price: Annotated[Usd, Field(le=10**12)] = 400_000
@@ -54,6 +60,8 @@ class BrokerSettings(Settings):
     heartbeat_interval: Period = 5
     heartbeat_timeout: Period = 30
     avoid_period: Period = 60
+    max_notice: Period = 300
+    latency_retention: Period = 3600
 
     forecast_window: Period = 300
     new_producer_share: Share = 0.5
@@ -62,8 +70,16 @@ class BrokerSettings(Settings):
     event_retention: Annotated[Duration, Field(ge=1, le=10**9)] = 30 * 86_400
 
     @property
+    def configured_zone(self) -> str | None:
+        """The zone that the operator chose for whoever names none."""
+        return self.zone or (self.zones[0] if len(set(self.zones)) == 1 else None)
+
+    @property
     def default_zone(self) -> str:
-        return self.zone or "default"
+        return self.configured_zone or "default"
+
+    def allows_zone(self, zone: str) -> bool:
+        return not self.zones or zone in self.zones
 
     @field_validator("listen")
     @classmethod
@@ -75,6 +91,8 @@ class BrokerSettings(Settings):
     def _agree(self) -> Self:
         if self.heartbeat_timeout < 2 * self.heartbeat_interval:
             raise ValueError("heartbeat_timeout must be at least twice heartbeat_interval")
-        if self.zone == ANY_ZONE:
+        if ANY_ZONE in (self.zone, *self.zones):
             raise ValueError(f"zone cannot be {ANY_ZONE!r}, which leases use to mean every zone")
+        if self.zone and not self.allows_zone(self.zone):
+            raise ValueError("zone must be one of zones; add it there, or unset it")
         return self

@@ -138,6 +138,8 @@ class ProducerRow(Table):
     zone: Mapped[str]
     address: Mapped[str]
     state: Mapped[ProducerState]
+    was_drained: Mapped[bool] = mapped_column(default=False)
+    """Since it registered. Being lost for a while does not undo that."""
     version: Mapped[int] = mapped_column(default=0)
     revision: Mapped[int] = mapped_column(default=0, index=True)
     created_us: Mapped[int]
@@ -212,6 +214,11 @@ class LeaseRow(Table):
     ended_us: Mapped[int | None]
     waiting_since_us: Mapped[int | None] = mapped_column(index=True)
     """Its place in the queue, while it is pending or short."""
+    failed_searches: Mapped[int] = mapped_column(default=0)
+    """In a row. It is then passed over until `retry_us`, or more supply than the last one saw."""
+    retry_us: Mapped[int] = mapped_column(default=0)
+    seen_free_slabs: Mapped[int] = mapped_column(default=0)
+    seen_sellers: Mapped[int] = mapped_column(default=0)
     due_us: Mapped[int | None] = mapped_column(index=True)
     """The next time that upkeep has something to do for it."""
 

@@ -15,7 +15,7 @@ from memtrade_broker.leases import filling, lifecycle
 from memtrade_broker.market import Market, Transaction
 from memtrade_broker.pricing import service as pricing
 from memtrade_broker.producers import service as producers
-from memtrade_broker.tables import EventRow, LeaseRow, MarketRow, ProducerRow, ReplyRow
+from memtrade_broker.tables import EventRow, LatencyRow, LeaseRow, MarketRow, ProducerRow, ReplyRow
 
 TICK_SECONDS = 0.1
 # Bounds how long one round holds the market's lock.
@@ -43,7 +43,7 @@ class Upkeep:
             self._announce_changes(tx)
             lease_is_due = select(LeaseRow.id).where(LeaseRow.due_us <= tx.now_us).limit(1)
             has_work = (
-                self._market.supply_grew
+                self._market.queue_has_work
                 or abs(tx.now_us - self._last_round_us) >= self._round_interval_us
                 or tx.session.scalar(lease_is_due) is not None
             )
@@ -51,7 +51,7 @@ class Upkeep:
             self.round()
 
     def round(self) -> None:
-        self._market.supply_grew = False
+        self._market.queue_has_work = False
         with self._market.transaction() as tx:
             if self._was_down or abs(tx.now_us - tx.state.up_until_us) > self._outage_us:
                 tx.state.up_since_us = tx.now_us
@@ -106,4 +106,6 @@ def _do_chores(tx: Transaction) -> None:
     pricing.reprice(tx)
     events_from_us = tx.now_us - to_us(tx.settings.event_retention)
     tx.session.execute(delete(EventRow).where(EventRow.created_us < events_from_us))
+    latencies_from_us = tx.now_us - to_us(tx.settings.latency_retention)
+    tx.session.execute(delete(LatencyRow).where(LatencyRow.measured_us < latencies_from_us))
     tx.session.execute(delete(ReplyRow).where(ReplyRow.created_us < tx.now_us - REPLY_RETENTION_US))

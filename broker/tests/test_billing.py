@@ -64,6 +64,69 @@ def test_a_lost_producer_is_paid_to_its_last_heartbeat_despite_settlements(open_
     assert (lease.spent_nanousd, lease.held_nanousd) == (2 * 600 * RATE, 0)
 
 
+@pytest.mark.parametrize(
+    ("term_seconds", "silent_seconds", "billed_seconds"),
+    [(1000, 300, 100), (350, 300, 100), (1000, 200, 300)],
+    ids=["released", "expired", "only late"],
+)
+def test_a_silent_producer_is_paid_to_its_last_heartbeat_before_it_is_lost(
+    world, term_seconds, silent_seconds, billed_seconds
+):
+    machine, consumer = world.machine(1), world.consumer()
+    lease = world.lease(consumer, 1, term_seconds)
+    world.run(100)
+    machine.silent = True
+    world.run(silent_seconds)
+    assert machine.show().state == "active"
+    assert consumer.release_lease(lease.id).spent_nanousd == billed_seconds * RATE
+
+
+def test_a_producer_is_paid_through_an_outage_of_the_broker(world):
+    world.machine(1)
+    consumer = world.consumer()
+    lease = world.lease(consumer, 1)
+    world.jump(900)
+    world.upkeep.round()
+    assert consumer.release_lease(lease.id).spent_nanousd == 900 * RATE
+
+
+@pytest.mark.parametrize("by_drain", [False, True])
+def test_a_long_notice_is_cut_short_however_often_it_is_repeated(open_world, by_drain):
+    world = open_world(max_notice=150)
+    machine, consumer = world.machine(1), world.consumer()
+    lease = world.lease(consumer, 1)
+    for _ in range(3):
+        if by_drain:
+            machine.client.drain_producer(machine.id, ProducerDrain(notice_seconds=86_400))
+        else:
+            machine.revoke(1, 29 * 86_400)
+        world.run(100)
+    assert machine.assigned() == []
+    assert consumer.release_lease(lease.id).spent_nanousd == 150 * RATE
+
+
+@pytest.mark.parametrize("spare_slabs", [0, 2])
+def test_a_shrink_ends_slabs_under_notice_first(world, spare_slabs):
+    machine, consumer = world.machine(4), world.consumer()
+    lease = world.lease(consumer, 4)
+    world.machine(spare_slabs)
+    machine.revoke(2, 200)
+    shrunk = consumer.update_lease(lease.id, LeaseUpdate(slabs=2))
+    assert (shrunk.granted_slabs, shrunk.held_nanousd) == (2, 2 * 1000 * RATE)
+    assert not any(grant.revocations for grant in shrunk.grants)
+
+
+def test_a_short_term_is_renewed_automatically_for_a_minute(world):
+    world.machine(1)
+    consumer = world.consumer()
+    lease = world.lease(consumer, 1, 1, auto_renew=True)
+    assert lease.expires_in_seconds == 1
+    for _ in range(10):
+        world.run(0.5)
+    assert consumer.lease(lease.id).expires_in_seconds == 55.5
+    assert [event.type for event in consumer.events()].count("lease.renewed") == 1
+
+
 def test_a_vanished_slab_is_paid_to_its_last_listing_and_never_comes_back(world):
     machine, consumer = world.machine(1), world.consumer()
     lease = world.lease(consumer, 1)

@@ -44,6 +44,7 @@ def test_a_refusal_and_its_quote_name_the_constraint(world):
         with pytest.raises(NoCapacity) as refusal:
             consumer.create_lease(request)
         assert refusal.value.constraint == consumer.quote(request).constraint == constraint
+        assert "_" not in str(refusal.value), "the advice names a field of the API"
     assert world.consumer(0).quote(wish(1)).constraint == "funds"
     quote = consumer.quote(wish(4, 100))
     assert (quote.constraint, quote.available_slabs, quote.total_nanousd) == (None, 4, 400_000)
@@ -57,10 +58,29 @@ def test_weights_and_measured_latency_choose_the_producer(world):
     for quality, machine in {"free_slabs": roomy, "cpu": idle, "latency": near}.items():
         lease = consumer.create_lease(wish(2, weights=only(quality)))
         assert slabs_by_producer(lease) == {machine.id: 2}
-    # A consumer that has measured nothing is taken to see the zone's median.
-    newcomer = world.consumer()
+
+
+def test_the_zone_median_excludes_only_with_several_accounts_behind_it(world):
+    machines, newcomer = [world.machine(4) for _ in range(3)], world.consumer()
+    measure(world.consumer(), {machine.id: 80 for machine in machines})
+    for round_trip_ms in (1, 2):
+        assert newcomer.quote(wish(1, max_latency_ms=0.5)).constraint is None
+        measure(world.consumer(), {machine.id: round_trip_ms for machine in machines})
     assert newcomer.quote(wish(1, max_latency_ms=1.9)).constraint == "latency"
     assert newcomer.quote(wish(1, max_latency_ms=2)).constraint is None
+
+
+def test_latency_reports_lapse(open_world):
+    world = open_world(latency_retention=50)
+    machine, consumers = world.machine(4), [world.consumer() for _ in range(4)]
+    for consumer in consumers[1:]:
+        measure(consumer, {machine.id: 80})
+    request = wish(1, max_latency_ms=2)
+    assert {consumer.quote(request).constraint for consumer in consumers} == {"latency"}
+    world.jump(51)
+    assert {consumer.quote(request).constraint for consumer in consumers} == {None}
+    measure(consumers[1], {machine.id: 1})
+    assert consumers[1].quote(request).constraint is None
 
 
 def test_a_zone_is_a_hard_constraint_until_lifted(world):

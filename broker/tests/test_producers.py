@@ -60,6 +60,18 @@ def test_a_producer_drains_leaves_and_registers_again(world):
     assert consumer.lease(lease.id).granted_slabs == 2
 
 
+def test_a_draining_producer_that_is_lost_returns_draining_until_it_registers(world):
+    machine = world.machine(4)
+    machine.client.drain_producer(machine.id, ProducerDrain())
+    for state, free_slabs in (("draining", 0), ("active", 4)):
+        machine.silent = True
+        world.run(TIMEOUT_SECONDS + 1)
+        assert machine.show().state == "lost"
+        returned = machine.beat()
+        assert (returned.state, returned.free_slabs) == (state, free_slabs)
+        machine.client.register_producer(machine.request.model_copy(update={"id": machine.id}))
+
+
 def test_a_restart_ends_earlier_grants_at_the_last_heartbeat(world):
     machine, consumer = world.machine(4), world.consumer()
     lease = world.lease(consumer, 1)

@@ -26,7 +26,12 @@ class BrokerClient:
         *,
         timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS,
     ) -> None:
-        if not (url and token):
+        for name, given in (("url", url), ("token", token)):
+            if given is not None and not given.strip():
+                raise InvalidInput(
+                    f"the {name} is empty; give one, or leave it out to use MEMTRADE_{name.upper()}"
+                )
+        if url is None or token is None:
             settings = Settings.load()
             url = url or settings.url
             token = token or (settings.token and settings.token.get_secret_value()) or None
@@ -80,7 +85,9 @@ class BrokerClient:
         return self._call("DELETE", _path("tokens", token_id), models.Token)
 
     def deposit(self, account_id: str, request: models.TransferCreate) -> models.Account:
-        return self._call("POST", _path("accounts", account_id, "deposits"), models.Account, request)
+        return self._call(
+            "POST", _path("accounts", account_id, "deposits"), models.Account, request
+        )
 
     def pay_out(self, account_id: str, request: models.TransferCreate) -> models.Account:
         return self._call("POST", _path("accounts", account_id, "payouts"), models.Account, request)
@@ -167,7 +174,9 @@ class BrokerClient:
 
     def drain_producer(self, producer_id: str, request: models.ProducerDrain) -> models.Producer:
         """Sell nothing more there, and put every leased slab under notice."""
-        return self._call("POST", _path("producers", producer_id, "drain"), models.Producer, request)
+        return self._call(
+            "POST", _path("producers", producer_id, "drain"), models.Producer, request
+        )
 
     def remove_producer(self, producer_id: str) -> models.Producer:
         return self._call("DELETE", _path("producers", producer_id), models.Producer)

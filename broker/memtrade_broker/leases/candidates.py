@@ -2,10 +2,12 @@
 
 import functools
 import statistics
-from typing import Any
+from collections import defaultdict
+from typing import Any, NamedTuple
 
 from sqlalchemy import Executable, Select, and_, bindparam, select, union
 
+from memtrade_broker.clock import to_us
 from memtrade_broker.leases.grants import avoided_producers
 from memtrade_broker.leases.placement import Demand, Offer, Placement, place
 from memtrade_broker.market import Transaction
@@ -16,6 +18,8 @@ from memtrade_protocol.models import Weights
 FIRST_WIDTH = 24
 WIDENING = 8
 MEDIAN_SAMPLES = 101
+# The fewest for which no one account decides the median.
+MEDIAN_ACCOUNTS = 3
 
 _QUALITIES = {
     "free_slabs": ProducerRow.free_slabs,
@@ -26,15 +30,20 @@ _QUALITIES = {
 }
 
 
+class ZoneLatency(NamedTuple):
+    median_ms: float | None
+    accounts: int
+
+
 def search(tx: Transaction, lease: LeaseRow, demand: Demand, width: int = FIRST_WIDTH) -> Placement:
     """Place among the best `width` of each ranking, and widen that until the demand is met."""
     tx.session.flush()
     avoided = avoided_producers(lease, tx.now_us)
-    latency_by_zone = {zone: _median_ms(tx, zone) for zone in offers.zones_of(tx, lease.zone)}
+    latency_by_zone = {zone: _zone_latency(tx, zone) for zone in offers.zones_of(tx, lease.zone)}
     while True:
         by_zone = [
-            _offers(tx, lease, demand.weights, zone, median_ms, width)
-            for zone, median_ms in latency_by_zone.items()
+            _offers(tx, lease, demand.weights, zone, latency, width)
+            for zone, latency in latency_by_zone.items()
         ]
         found = place(demand, (o for zone in by_zone for o in zone if o.producer_id not in avoided))
         if found.slabs == demand.slabs or all(len(zone) < width for zone in by_zone):
@@ -47,11 +56,16 @@ def _offers(
     lease: LeaseRow,
     weights: Weights,
     zone: str,
-    median_ms: float | None,
+    latency: ZoneLatency,
     width: int,
 ) -> list[Offer]:
     query = _query(tuple(name for name in _QUALITIES if getattr(weights, name)))
-    values = {"zone": zone, "account_id": lease.account_id, "width": width}
+    values = {
+        "zone": zone,
+        "account_id": lease.account_id,
+        "width": width,
+        "measured_from_us": measured_from_us(tx),
+    }
     found = []
     for row in tx.session.connection().execute(query, values):
         sellable_slabs = tx.market.forecaster.sellable_slabs(
@@ -65,7 +79,8 @@ def _offers(
                 spare_bandwidth_bytes_per_second=row.spare_bandwidth,
                 cpu_idle=row.cpu_idle,
                 reputation=row.reputation,
-                latency_ms=row.round_trip_ms or median_ms,
+                latency_ms=row.round_trip_ms or latency.median_ms,
+                latency_is_guess=not row.round_trip_ms and latency.accounts < MEDIAN_ACCOUNTS,
             )
         )
     return found
@@ -75,7 +90,10 @@ def _offers(
 def _query(qualities: tuple[str, ...]) -> Executable:
     """The best overall, the best in each quality that counts, and the nearest to this consumer."""
     selling = select(ProducerRow.id).where(ProducerRow.selling_zone == bindparam("zone"))
-    measured = LatencyRow.account_id == bindparam("account_id")
+    measured = and_(
+        LatencyRow.account_id == bindparam("account_id"),
+        LatencyRow.measured_us >= bindparam("measured_from_us"),
+    )
     rankings: list[Select[Any]] = [
         selling.order_by(ProducerRow.cost),
         *(selling.order_by(_QUALITIES[name].desc()) for name in qualities),
@@ -99,8 +117,19 @@ def _query(qualities: tuple[str, ...]) -> Executable:
     )
 
 
-def _median_ms(tx: Transaction, zone: str) -> float | None:
-    latest = select(LatencyRow.round_trip_ms).where(LatencyRow.zone == zone)
+def measured_from_us(tx: Transaction) -> int:
+    """Older measurements are forgotten: an excluded producer is never measured again."""
+    return tx.now_us - to_us(tx.settings.latency_retention)
+
+
+def _zone_latency(tx: Transaction, zone: str) -> ZoneLatency:
+    """Each account has one voice, however many producers it has measured."""
+    latest = select(LatencyRow.account_id, LatencyRow.round_trip_ms).where(
+        LatencyRow.zone == zone, LatencyRow.measured_us >= measured_from_us(tx)
+    )
     latest = latest.order_by(LatencyRow.measured_us.desc()).limit(MEDIAN_SAMPLES)
-    samples_ms = tx.session.scalars(latest).all()
-    return statistics.median(samples_ms) if samples_ms else None
+    samples_ms: defaultdict[str, list[float]] = defaultdict(list)
+    for account_id, round_trip_ms in tx.session.execute(latest):
+        samples_ms[account_id].append(round_trip_ms)
+    medians_ms = [statistics.median(samples) for samples in samples_ms.values()]
+    return ZoneLatency(statistics.median(medians_ms) if medians_ms else None, len(medians_ms))

@@ -1,9 +1,11 @@
 """Fills leases from the supply, and serves those that wait in order of arrival."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from sqlalchemy import func, select
+from sqlalchemy import case, func, or_, select, update
 
+from memtrade_broker.clock import SECOND_US
 from memtrade_broker.errors import Conflict, Refusal
 from memtrade_broker.events import service as events
 from memtrade_broker.leases import candidates, grants, lifecycle
@@ -16,13 +18,25 @@ from memtrade_broker.producers import offers
 from memtrade_broker.tables import LeaseRow, ProducerRow
 from memtrade_protocol.models import ANY_ZONE, Weights
 
+# These bound the searches in one call. Leases whose last search failed have a batch of their own,
+# so that they cannot crowd out those that only wait for free slabs.
+SEARCH_BATCH_SIZE = 32
+RETRY_BATCH_SIZE = 8
+RETRY_PAUSES_SECONDS = (1, 2, 4, 8, 16, 30)
+
+# Users of the API, the SDK and the command all read these, and each names the options differently.
 _ADVICE: dict[Constraint, str] = {
-    "capacity": "not enough memory is free; ask for less, or wait with queue_seconds",
+    "capacity": "not enough memory is free; ask for less, or let the request queue for it",
     "zone": "that zone has no producers; choose another, or zone 'any'",
-    "latency": "too few producers are near enough; raise max_latency_ms",
-    "bandwidth": "too few producers have the bandwidth; lower bandwidth_bytes_per_second",
-    "spread": "too few distinct machines have memory free; lower spread",
+    "latency": "too few producers are near enough; allow a higher latency",
+    "bandwidth": "too few producers have the bandwidth; ask for less of it",
+    "spread": "too few distinct machines have memory free; lower the spread",
 }
+
+
+class Supply(NamedTuple):
+    free_slabs: int = 0
+    sellers: int = 0
 
 
 @dataclass(frozen=True)
@@ -106,20 +120,70 @@ def serve_queue(tx: Transaction) -> None:
     One that cannot use it keeps its place and is passed over, or a single impossible request would
     close the market.
     """
-    waiting = select(LeaseRow).where(LeaseRow.waiting_since_us.is_not(None))
-    if tx.session.scalar(waiting.with_only_columns(LeaseRow.id).limit(1)) is None:
+    waiting = select(LeaseRow.id).where(LeaseRow.waiting_since_us.is_not(None))
+    if tx.session.scalar(waiting.limit(1)) is None:
         return
-    if not (free_slabs := _free_slabs_by_zone(tx))[ANY_ZONE]:
+    if not (supply := _supply_by_zone(tx))[ANY_ZONE].free_slabs:
         return
-    waiting = waiting.where(LeaseRow.zone.in_(free_slabs), LeaseRow.expires_us > tx.now_us)
-    for lease in tx.session.scalars(waiting.order_by(LeaseRow.waiting_since_us, LeaseRow.id)).all():
-        needed = fewest_slabs(lease)
-        if needed <= free_slabs.get(lease.zone, 0) and fill(tx, lease, needed) is None:
-            free_slabs = _free_slabs_by_zone(tx)
+    for lease in _worth_a_search(tx, supply):
+        needed, in_zone = fewest_slabs(lease), supply.get(lease.zone, Supply())
+        if needed > in_zone.free_slabs:
+            continue
+        if fill(tx, lease, needed):
+            _back_off(tx, lease, in_zone)
+        else:
+            supply = _supply_by_zone(tx)
 
 
-def _free_slabs_by_zone(tx: Transaction) -> dict[str, int]:
+def serve_queue_after_deposit(tx: Transaction, account_id: str) -> None:
+    waiting = update(LeaseRow).where(
+        LeaseRow.waiting_since_us.is_not(None), LeaseRow.account_id == account_id
+    )
+    tx.session.execute(waiting.values(retry_us=tx.now_us))
+    serve_queue(tx)
+
+
+def _worth_a_search(tx: Transaction, supply: dict[str, Supply]) -> list[LeaseRow]:
+    """The next waiting leases that the supply might fill. Upkeep goes on with any others."""
+    free_slabs = case({zone: s.free_slabs for zone, s in supply.items()}, value=LeaseRow.zone)
+    sellers = case({zone: s.sellers for zone, s in supply.items()}, value=LeaseRow.zone)
+    fitting = select(LeaseRow).where(
+        LeaseRow.waiting_since_us.is_not(None),
+        LeaseRow.expires_us > tx.now_us,
+        case((LeaseRow.state == "pending", LeaseRow.min_slabs), else_=1) <= free_slabs,
+        or_(LeaseRow.state == "active", LeaseRow.spread <= sellers),
+    )
+    fitting = fitting.order_by(LeaseRow.waiting_since_us, LeaseRow.id)
+    may_differ = or_(
+        LeaseRow.retry_us <= tx.now_us,
+        LeaseRow.seen_free_slabs < free_slabs,
+        LeaseRow.seen_sellers < sellers,
+    )
+    leases: list[LeaseRow] = []
+    for rows, size in (
+        (fitting.where(LeaseRow.failed_searches == 0), SEARCH_BATCH_SIZE),
+        (fitting.where(LeaseRow.failed_searches > 0, may_differ), RETRY_BATCH_SIZE),
+    ):
+        batch = tx.session.scalars(rows.limit(size)).all()
+        if len(batch) == size:
+            tx.market.queue_has_work = True
+        leases += batch
+    return sorted(leases, key=lambda lease: (lease.waiting_since_us, lease.id))
+
+
+def _back_off(tx: Transaction, lease: LeaseRow, seen: Supply) -> None:
+    pause_seconds = RETRY_PAUSES_SECONDS[min(lease.failed_searches, len(RETRY_PAUSES_SECONDS) - 1)]
+    avoided_us = (end_us for end_us in lease.avoided_until_us.values() if end_us > tx.now_us)
+    lease.retry_us = min([tx.now_us + pause_seconds * SECOND_US, *avoided_us])
+    lease.failed_searches += 1
+    lease.seen_free_slabs, lease.seen_sellers = seen
+
+
+def _supply_by_zone(tx: Transaction) -> dict[str, Supply]:
     zone = ProducerRow.selling_zone
-    totals = select(zone, func.sum(ProducerRow.free_slabs)).where(zone.is_not(None)).group_by(zone)
-    free_slabs = {str(name): int(slabs) for name, slabs in tx.session.execute(totals)}
-    return free_slabs | {ANY_ZONE: sum(free_slabs.values())}
+    totals = select(zone, func.sum(ProducerRow.free_slabs), func.count()).where(zone.is_not(None))
+    supply = {
+        str(name): Supply(int(slabs), sellers)
+        for name, slabs, sellers in tx.session.execute(totals.group_by(zone))
+    }
+    return supply | {ANY_ZONE: Supply(*map(sum, zip(*supply.values(), strict=True)))}

@@ -10,7 +10,7 @@ from memtrade_broker.ledger import service as ledger
 from memtrade_broker.ledger.meter import MILLION, Meter
 from memtrade_broker.market import Transaction
 from memtrade_broker.producers import offers
-from memtrade_broker.tables import GrantRow, LeaseRow, new_id
+from memtrade_broker.tables import GrantRow, LeaseRow, ProducerRow, new_id
 
 Reason = Literal[
     "released",
@@ -27,6 +27,8 @@ Reason = Literal[
 _AS_AGREED = ("released", "expired", "resized")
 # A consumer's word alone neither raises nor lowers a reputation.
 _REPORTED = ("unreachable", "corrupt")
+# A live producer may be late with one heartbeat, but hardly by a whole interval.
+SILENT_INTERVALS = 2
 
 
 def add_slabs(tx: Transaction, lease: LeaseRow, producer_id: str, count: int) -> None:
@@ -68,7 +70,8 @@ def end_slabs(
         producer.revoked_slabs += sum(slab.ends_us is not None for slab in ending)
     elif reason not in _REPORTED:
         producer.revoked_slabs += len(ending)
-    _store(tx, lease, grant, grant.meter.end(slab_ids, min(until_us, lease.expires_us)))
+    until_us = min(until_us, lease.expires_us, _alive_until_us(tx, producer))
+    _store(tx, lease, grant, grant.meter.end(slab_ids, until_us))
     ledger.pay_for_delivery(tx, lease, grant)
 
     event_type = "grant.released" if reason in _AS_AGREED else "grant.revoked"
@@ -116,6 +119,14 @@ def avoided_producers(lease: LeaseRow, now_us: int) -> set[str]:
     """Those that are taking slabs back from the lease, or lately failed it."""
     revoking = {g.producer_id for g in lease.grants if len(g.meter.standing) < len(g.meter.slabs)}
     return revoking | {name for name, end_us in lease.avoided_until_us.items() if end_us > now_us}
+
+
+def _alive_until_us(tx: Transaction, producer: ProducerRow) -> int:
+    """Now, or the last heartbeat of one that fell silent while a broker was there to listen."""
+    heartbeat_us = producer.last_heartbeat_us or 0
+    silence_us = tx.state.up_until_us - max(heartbeat_us, tx.state.up_since_us)
+    is_silent = silence_us > SILENT_INTERVALS * to_us(tx.settings.heartbeat_interval)
+    return heartbeat_us if is_silent else tx.now_us
 
 
 def _avoid(tx: Transaction, lease: LeaseRow, producer_id: str, until_us: int) -> None:

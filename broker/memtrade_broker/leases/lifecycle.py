@@ -12,6 +12,8 @@ from memtrade_broker.tables import LeaseRow
 from memtrade_protocol.units import format_usd
 
 RENEWAL_ATTEMPTS_PER_TERM = 16
+# Each renewal writes to the ledger, which is kept for good.
+MIN_AUTOMATIC_TERM_US = 60 * SECOND_US
 
 
 def held_slabs(lease: LeaseRow) -> dict[str, int]:
@@ -74,6 +76,7 @@ def schedule(tx: Transaction, lease: LeaseRow) -> None:
         elif not slab.acknowledged:
             times_us.append(_patience_us(tx, slab))
     lease.due_us = min(times_us)
+    lease.failed_searches = 0  # What it needs may have changed.
     lease.waiting_since_us = (lease.waiting_since_us or tx.now_us) if missing_slabs(lease) else None
 
 
@@ -138,7 +141,7 @@ def end(tx: Transaction, lease: LeaseRow, reason: grants.Reason) -> None:
 
 def _renew_automatically(tx: Transaction, lease: LeaseRow) -> None:
     try:
-        renew(tx, lease, lease.term_us)
+        renew(tx, lease, max(lease.term_us, MIN_AUTOMATIC_TERM_US))
     except Refusal as refusal:
         lease.renews_us = tx.now_us + lease.term_us // RENEWAL_ATTEMPTS_PER_TERM
         events.record(tx, "lease.renewal_failed", lease, reason=refusal.code)

@@ -29,6 +29,8 @@ class Offer(NamedTuple):
     reputation: float
     latency_ms: float | None = None
     """None when nobody has measured anything in its zone."""
+    latency_is_guess: bool = False
+    """A guess counts in the cost, but excludes nobody."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,7 @@ def place(demand: Demand, offers: Iterable[Offer]) -> Placement:
 
 
 def _is_near(offer: Offer, demand: Demand) -> bool:
-    if demand.max_latency_ms is None or offer.latency_ms is None:
+    if demand.max_latency_ms is None or offer.latency_ms is None or offer.latency_is_guess:
         return True
     return offer.latency_ms <= demand.max_latency_ms
 

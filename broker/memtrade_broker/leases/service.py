@@ -8,7 +8,7 @@ from memtrade_broker.accounts.service import Caller
 from memtrade_broker.clock import to_us
 from memtrade_broker.errors import Conflict, Invalid, NotFound, PaymentRequired
 from memtrade_broker.events import service as events
-from memtrade_broker.leases import filling, grants, lifecycle
+from memtrade_broker.leases import candidates, filling, grants, lifecycle
 from memtrade_broker.ledger.meter import cost_nanousd
 from memtrade_broker.market import Transaction
 from memtrade_broker.pricing import service as pricing
@@ -70,18 +70,29 @@ def create(tx: Transaction, account_id: str, request: models.LeaseCreate) -> Lea
     tx.touch(lease)
     refusal = filling.fill(tx, lease, filling.fewest_slabs(lease))
     if refusal is None:
+        if lifecycle.missing_slabs(lease):
+            _check_room_in_queue(tx, lease, None)
         return lease
     if isinstance(refusal, PaymentRequired) or not request.queue_seconds:
         raise refusal
-    waiting = select(func.count()).where(
-        LeaseRow.waiting_since_us.is_not(None), LeaseRow.account_id == account_id
-    )
-    if tx.session.execute(waiting).scalar_one() >= MAX_WAITING_PER_ACCOUNT:
-        detail = f"this account has {MAX_WAITING_PER_ACCOUNT} leases waiting; release some first"
-        raise Conflict("queue_full", detail, refusal.constraint)
+    _check_room_in_queue(tx, lease, refusal.constraint)
     lifecycle.schedule(tx, lease)
     events.record(tx, "lease.queued", lease, constraint=refusal.constraint)
     return lease
+
+
+def _check_room_in_queue(tx: Transaction, lease: LeaseRow, constraint: str | None) -> None:
+    others = select(func.count()).where(
+        LeaseRow.waiting_since_us.is_not(None),
+        LeaseRow.account_id == lease.account_id,
+        LeaseRow.id != lease.id,
+    )
+    if tx.session.execute(others).scalar_one() >= MAX_WAITING_PER_ACCOUNT:
+        detail = (
+            f"this account has {MAX_WAITING_PER_ACCOUNT} leases waiting for memory; "
+            "release some first, or shrink them to what they have"
+        )
+        raise Conflict("queue_full", detail, constraint)
 
 
 def quote(tx: Transaction, caller: Caller, request: models.LeaseCreate) -> models.Quote:
@@ -119,7 +130,7 @@ def update(tx: Transaction, lease: LeaseRow, request: models.LeaseUpdate) -> Non
     if slabs < lease.spread:
         raise Invalid("invalid_request", f"slabs: the lease's spread needs at least {lease.spread}")
 
-    grows = slabs > lease.slabs
+    grows, fewer_slabs = slabs > lease.slabs, max(lease.slabs - slabs, 0)
     if grows:
         filling.serve_queue(tx)
     if slabs != lease.slabs:
@@ -128,7 +139,7 @@ def update(tx: Transaction, lease: LeaseRow, request: models.LeaseUpdate) -> Non
         lease.slabs = slabs
         for grant in lease.grants:
             grants.refresh(tx, lease, grant)
-    _give_up(tx, lease, request.release)
+    _give_up(tx, lease, request.release, fewer_slabs)
     if request.duration_seconds is not None and lease.state == "pending":
         lease.term_us = to_us(request.duration_seconds)
     elif request.duration_seconds is not None:
@@ -166,11 +177,14 @@ def _finish(tx: Transaction, lease: LeaseRow) -> None:
     filling.serve_queue(tx)
 
 
-def _give_up(tx: Transaction, lease: LeaseRow, named: list[models.GrantSlabs]) -> None:
+def _give_up(
+    tx: Transaction, lease: LeaseRow, named: list[models.GrantSlabs], fewer_slabs: int
+) -> None:
     """End the slabs beyond the lease's size, and any under notice that the consumer is done with.
 
-    Named slabs go first, then unused ones, then the newest of the largest grants, which keeps the
-    lease on as many machines as it can.
+    A shrink ends as many slabs under notice as it takes off the size. Of the others, named slabs go
+    first, then unused ones, then the newest of the largest grants, which keeps the lease on as many
+    machines as it can.
     """
     chosen = {(item.grant_id, slab_id) for item in named for slab_id in item.slab_ids}
     ranked = [
@@ -179,6 +193,13 @@ def _give_up(tx: Transaction, lease: LeaseRow, named: list[models.GrantSlabs]) -
         for place, slab in enumerate(grant.meter.standing)
     ]
     excess = {rank[-2:] for rank in heapq.nlargest(-lifecycle.missing_slabs(lease), ranked)}
+    noticed = [
+        ((grant.id, slab.id) not in chosen, slab.ends_us, grant.id, slab.id)
+        for grant in lease.grants
+        for slab in grant.meter.slabs
+        if slab.ends_us is not None
+    ]
+    chosen |= {rank[-2:] for rank in heapq.nsmallest(fewer_slabs, noticed)}
     for grant in list(lease.grants):
         slab_ids = {
             slab.id
@@ -194,6 +215,8 @@ def _record_latency(tx: Transaction, account_id: str, grant: GrantRow, sample_ms
         row = LatencyRow(account_id=account_id, producer_id=grant.producer_id)
         row.round_trip_ms = sample_ms
         tx.session.add(row)
+    elif row.measured_us < candidates.measured_from_us(tx):
+        row.round_trip_ms = sample_ms
     row.round_trip_ms += LATENCY_SMOOTHING * (sample_ms - row.round_trip_ms)
     row.zone = grant.zone
     row.measured_us = tx.now_us

@@ -22,7 +22,7 @@ async def record_deposit(call: OperatorCall, account_id: PathId, body: TransferC
     def deposit(tx: Transaction) -> Account:
         account = accounts.find(tx, call.caller, account_id)
         service.deposit(tx, account, body)
-        filling.serve_queue(tx)
+        filling.serve_queue_after_deposit(tx, account.id)
         return accounts.show(account)
 
     return await call.write(Account, body, deposit)

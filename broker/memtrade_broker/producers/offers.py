@@ -1,13 +1,13 @@
 """What each producer has for sale, and in which zones."""
 
-from sqlalchemy import func, select
+from sqlalchemy import select
 
 from memtrade_broker.errors import Invalid
 from memtrade_broker.leases import placement
 from memtrade_broker.market import Transaction
 from memtrade_broker.producers.reputation import reputation
 from memtrade_broker.tables import ProducerRow
-from memtrade_protocol.models import ANY_ZONE
+from memtrade_protocol.models import ANY_ZONE, ProducerState
 
 
 def refresh(producer: ProducerRow) -> None:
@@ -31,12 +31,7 @@ def refresh(producer: ProducerRow) -> None:
 
 
 def active_zones(tx: Transaction) -> list[str]:
-    # One step through the index for each zone, where DISTINCT would read every producer.
-    first = select(func.min(ProducerRow.zone)).where(ProducerRow.state == "active")
-    zones: list[str] = []
-    while zone := tx.session.scalar(first.where(ProducerRow.zone > (zones[-1] if zones else ""))):
-        zones.append(zone)
-    return zones
+    return _zones_heard_from(tx, "active")
 
 
 def zones_of(tx: Transaction, zone: str) -> list[str]:
@@ -44,8 +39,10 @@ def zones_of(tx: Transaction, zone: str) -> list[str]:
 
 
 def choose_zone(tx: Transaction, asked: str | None) -> str:
-    """The zone asked for, or else the market's only one."""
-    zones = [asked] if asked else zones_of(tx, ANY_ZONE)
+    """The zone asked for, or else the operator's choice, or else the market's only one."""
+    if zone := asked or tx.settings.configured_zone:
+        return zone if zone == ANY_ZONE else allowed_zone(tx, zone)
+    zones = _known_zones(tx)
     if len(zones) > 1:
         raise Invalid(
             "zone_required",
@@ -53,3 +50,35 @@ def choose_zone(tx: Transaction, asked: str | None) -> str:
             f"set zone or MEMTRADE_ZONE to one of them, or to {ANY_ZONE!r}",
         )
     return zones[0]
+
+
+def allowed_zone(tx: Transaction, zone: str) -> str:
+    if not tx.settings.allows_zone(zone):
+        raise Invalid(
+            "zone_not_allowed",
+            f"this market has no zone {zone!r}; "
+            f"set zone or MEMTRADE_ZONE to one of {', '.join(tx.settings.zones[:20])}",
+        )
+    return zone
+
+
+def _known_zones(tx: Transaction) -> list[str]:
+    """A zone whose machines are down is still the market's, as is the last that they left."""
+    tiers: list[list[ProducerState]] = [["active", "draining", "lost"], ["left"]]
+    for states in tiers:
+        heard = {zone for state in states for zone in _zones_heard_from(tx, state)}
+        if zones := sorted(filter(tx.settings.allows_zone, heard)):
+            return zones
+    return tx.settings.zones or [tx.settings.default_zone]
+
+
+def _zones_heard_from(tx: Transaction, state: ProducerState) -> list[str]:
+    # One step through the index for each zone, where DISTINCT would read every producer.
+    heard = select(ProducerRow.zone).where(
+        ProducerRow.state == state, ProducerRow.last_heartbeat_us.is_not(None)
+    )
+    first = heard.order_by(ProducerRow.zone).limit(1)
+    zones: list[str] = []
+    while zone := tx.session.scalar(first.where(ProducerRow.zone > (zones[-1] if zones else ""))):
+        zones.append(zone)
+    return zones

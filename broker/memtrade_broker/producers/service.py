@@ -38,16 +38,19 @@ def register(tx: Transaction, caller: Caller, request: models.ProducerRegister) 
     zone = request.zone or tx.settings.default_zone
     if zone == models.ANY_ZONE:
         raise Invalid("invalid_request", f"zone: a producer is in one zone, so not in {zone!r}")
+    offers.allowed_zone(tx, zone)
     if request.id:
         producer = lock(tx, caller, request.id, own=True)
         _end_grants(tx, producer, "producer_restarted", producer.last_heartbeat_us or 0)
         if zone != producer.zone:
+            producer.last_heartbeat_us = None
             tx.session.execute(delete(LatencyRow).where(LatencyRow.producer_id == producer.id))
     else:
         producer = ProducerRow(id=new_id("prod"), account_id=caller.account_id)
         producer.created_us = tx.now_us
     producer.name, producer.zone, producer.address = request.name, zone, address
     producer.state = "active"
+    producer.was_drained = False
     producer.heard_us = tx.now_us
     producer.history = SupplyHistory(producer.created_us)
     producer.lendable_slabs = producer.sellable_slabs = 0
@@ -68,7 +71,7 @@ def routine_heartbeat(tx: Transaction, producer: ProducerRow, beat: models.Heart
     free_slabs = producer.free_slabs
     _record_supply(tx, producer, beat)
     if producer.free_slabs > free_slabs:
-        tx.market.supply_grew = True
+        tx.market.queue_has_work = True
     return True
 
 
@@ -81,7 +84,7 @@ def heartbeat(tx: Transaction, producer: ProducerRow, beat: models.Heartbeat) ->
         if grant.id in meters:
             _revise(tx, lease, grant, meters[grant.id])
     if producer.state == "lost":
-        _enter(tx, producer, "active", "producer.returned")
+        _enter(tx, producer, "draining" if producer.was_drained else "active", "producer.returned")
     elif producer.id in tx.changed or producer.free_slabs:
         filling.serve_queue(tx)
 
@@ -89,7 +92,8 @@ def heartbeat(tx: Transaction, producer: ProducerRow, beat: models.Heartbeat) ->
 def drain(tx: Transaction, producer: ProducerRow, request: models.ProducerDrain) -> None:
     if producer.state == "left":
         raise _has_left(producer)
-    ends_us = tx.now_us + to_us(request.notice_seconds)
+    producer.was_drained = True
+    ends_us = tx.now_us + _notice_us(tx, request.notice_seconds)
     for lease, grant in _grants_of(tx, producer):
         _revise(tx, lease, grant, grant.meter.give_notice(ends_us, tx.now_us))
     _enter(tx, producer, "draining", "producer.draining")
@@ -158,12 +162,17 @@ def _changed_meters(
     changed = {}
     for grant_id, meter in tx.session.execute(meters):
         status = statuses.get(grant_id) or models.GrantStatus(grant_id=grant_id, slab_ids=[])
-        notices_us = {item.slab_id: to_us(item.in_seconds) for item in status.revocations}
+        notices_us = {item.slab_id: _notice_us(tx, item.in_seconds) for item in status.revocations}
         previous_us = producer.last_heartbeat_us or tx.now_us
         observed = meter.observe(set(status.slab_ids), notices_us, tx.now_us, previous_us)
         if observed != meter:
             changed[grant_id] = observed
     return changed
+
+
+def _notice_us(tx: Transaction, seconds: float) -> int:
+    """A consumer pays for a slab under notice and for its replacement, so notice is kept short."""
+    return to_us(min(seconds, tx.settings.max_notice))
 
 
 def _revise(tx: Transaction, lease: LeaseRow, grant: GrantRow, meter: Meter) -> None:

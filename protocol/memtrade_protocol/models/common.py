@@ -1,8 +1,8 @@
 """What all requests and replies share."""
 
-from typing import Annotated, Generic, Literal, TypeVar
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
 MAX_SLABS = 16_384
 MAX_TERM_SECONDS = 30 * 86_400
@@ -27,6 +27,17 @@ class Request(BaseModel):
     """A misspelt field must not be silently ignored."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _is_not_a_stray_boolean(cls, value: Any, info: ValidationInfo) -> Any:
+        """Python counts True as 1, so it would pass for a number."""
+        items = value if isinstance(value, list | tuple) else (value,)
+        if bool in map(type, items):
+            annotation = cls.model_fields[info.field_name or ""].annotation
+            if annotation not in (bool, bool | None):
+                raise ValueError("give a value here, not true or false")
+        return value
 
 
 class Reply(BaseModel):

@@ -48,7 +48,7 @@ class LeaseCreate(Request):
     kind: Kind = "slabs"
     tier: Tier | None = None
     zone: Zone | None = Field(
-        None, description="Default: the market's only zone. `any` lifts the constraint."
+        None, description="Default: the market's own or only zone. `any` lifts the constraint."
     )
     risk: Fraction | None = Field(None, gt=0, description="Tightens the market's risk.")
     spread: int = Field(1, ge=1, le=256, description="The fewest distinct machines to use.")
@@ -58,7 +58,9 @@ class LeaseCreate(Request):
         None, gt=0, description="Reserved for the lease and enforced, split over its grants."
     )
     weights: Weights = Weights()
-    auto_renew: bool = Field(False, description="The broker renews it until it is released.")
+    auto_renew: bool = Field(
+        False, description="The broker renews it, for a minute at least, until it is released."
+    )
     queue_seconds: float = Field(0, ge=0, le=86_400, description="How long to wait for supply.")
 
     @model_validator(mode="after")

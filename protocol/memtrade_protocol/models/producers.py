@@ -58,7 +58,9 @@ class Heartbeat(Request):
 
 
 class ProducerDrain(Request):
-    notice_seconds: float = Field(30, ge=0, le=86_400, description="Time to move data away.")
+    notice_seconds: float = Field(
+        30, ge=0, le=86_400, description="Time to move data away. The market may shorten it."
+    )
 
 
 class Producer(Reply):
