@@ -1,4 +1,4 @@
-"""How much of a lease holds values, and what each entry costs the consumer. The data is generated."""
+"""How much of a lease holds values, and what an entry costs the consumer, on generated data."""
 
 import os
 import random
@@ -41,7 +41,7 @@ def _redis_uniform_share() -> float:
 
 
 def _lowest_share_under_churn(cache: memtrade.Cache) -> float:
-    """Writes, overwrites and deletes, with log-uniform sizes whose range shifts at each turnover."""
+    """Writes, overwrites and deletes, of log-uniform sizes in a range that keeps shifting."""
     chance, noise, shares = random.Random(1), os.urandom(LARGEST_BYTES), []
     for turnover in range(CHURN_TURNOVERS):
         largest = (LARGEST_BYTES, 2 * KIB, 16 * KIB)[turnover % 3]

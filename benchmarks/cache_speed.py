@@ -27,7 +27,6 @@ CALLS_PER_ROUND = 2000
 QUEUED_SETS_PER_ROUND = 40_000
 
 
-
 def _seconds_per_call(call: Callable[[Any], object], arguments: Sequence[Any]) -> float:
     started = time.perf_counter()
     for argument in arguments:

@@ -4,19 +4,16 @@ Producers are generated. Each lease goes through the broker's service and is com
 database; HTTP is left out, since it would add the same time to both sides and flatter the ratio.
 """
 
-import argparse
-import json
 import random
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import Any
 
 from sqlalchemy import text
 
+from benchmarks.figures import Figure
 from memtrade_broker.accounts import service as accounts
 from memtrade_broker.forecast.supply import SupplyHistory
 from memtrade_broker.leases import candidates, filling
@@ -46,6 +43,7 @@ def generate_producer(
     sellable_slabs = round(lendable_slabs * rng.uniform(0.5, 1))
     bandwidth = rng.choice([1, 5, 10, 25]) * 125_000_000
     producer = ProducerRow(
+        last_heartbeat_us=tx.now_us,
         id=f"prod_{number}",
         account_id=account_id,
         name=f"machine {number}",
@@ -118,14 +116,13 @@ def cost_ratio(market: Market, account_id: str, request: LeaseCreate) -> float:
     return chosen.cost / best.cost
 
 
-def measure(new_database: Callable[[], str] | None = None, seed: int = 0) -> dict[str, Any]:
-    """On SQLite, unless `new_database` gives the URLs of empty databases."""
-    rng = random.Random(seed)
+def measure() -> list[Figure]:
+    rng = random.Random(0)
     with ExitStack() as stack:
         directory = stack.enter_context(tempfile.TemporaryDirectory())
         markets = {}
         for size in (SMALL_MARKET, LARGE_MARKET):
-            url = new_database() if new_database else f"{directory}/{size}.db"
+            url = f"{directory}/{size}.db"
             market = stack.enter_context(closing(Market(BrokerSettings(database=url))))
             markets[size] = market, populate(market, size, rng)
 
@@ -135,35 +132,16 @@ def measure(new_database: Callable[[], str] | None = None, seed: int = 0) -> dic
             for size in rng.sample(list(markets), len(markets)):
                 times_ms[size].append(time_lease_ms(*markets[size], request))
         small_ms, large_ms = (statistics.median(samples) for samples in times_ms.values())
-        figures: dict[str, Any] = {
-            "database": market.database.engine.dialect.name,
-            "among_100_ms": small_ms,
-            "among_10000_ms": large_ms,
-            "time_ratio": large_ms / small_ms,
-        }
+        times = f"{large_ms:.1f} ms against {small_ms:.1f} ms, on SQLite"
+        figures = [
+            Figure("placing among 10,000 / among 100", large_ms / small_ms, times, at_most=3)
+        ]
         compare = partial(cost_ratio, *markets[LARGE_MARKET])
-        for name, own_weights in (("equal_weights", False), ("random_weights", True)):
-            requests = (
-                generate_request(rng, own_weights=own_weights) for _ in range(COMPARED_LEASES)
-            )
-            ratios = [compare(request) for request in requests]
-            figures[f"cost_ratio_{name}_mean"] = statistics.mean(ratios)
-            figures[f"cost_ratio_{name}_worst"] = max(ratios)
+        for weights in ("equal", "random"):
+            ratios = [
+                compare(generate_request(rng, own_weights=weights == "random"))
+                for _ in range(COMPARED_LEASES)
+            ]
+            name = f"its cost / exhaustive search, {weights} weights"
+            figures.append(Figure(name, statistics.mean(ratios), f"worst {max(ratios):.3f}"))
         return figures
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--postgres", action="store_true", help="use a throw-away PostgreSQL")
-    if parser.parse_args().postgres:
-        from tests.support.postgres import postgres_server
-
-        with postgres_server() as server:
-            figures = measure(server.create_database)
-    else:
-        figures = measure()
-    print(json.dumps(figures, indent=2))
-
-
-if __name__ == "__main__":
-    main()

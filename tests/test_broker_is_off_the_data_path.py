@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+import memtrade
 from memtrade import _core
 from tests.support.consumer import (
     PATIENT,
@@ -76,3 +77,13 @@ def test_a_lease_stops_at_expiry_and_another_is_taken_when_the_broker_returns(ma
         wait_until(lambda: round_trips(cache))
         assert [active.id for active in client.leases("active")] == [cache.lease_id] != [lease.id]
         assert count_hits(cache, values) == 0
+
+
+def test_a_shrink_that_the_broker_cannot_hear_loses_nothing(market):
+    with connect(market) as client:
+        cache = client.cache("128MiB", timeout=PATIENT)
+        values = fill(cache, 100, size_bytes=1 << 20)
+        market.kill_broker()
+        with pytest.raises(memtrade.BrokerUnavailable):
+            cache.resize("64MiB")
+        assert count_hits(cache, values) == len(values)

@@ -15,6 +15,7 @@ from tests.support.consumer import (
     count_hits,
     fill,
     round_trips,
+    run_program,
     stored_bytes,
     wait_until,
 )
@@ -163,6 +164,48 @@ def test_a_late_reply_is_not_taken_for_the_next_one(client, proxy):
         assert wait_until(lambda: cache.get("key:1")) == values["key:1"]
     assert cache.stats().timeouts >= 3
     assert cache.stats().lost_slabs == 0
+
+
+def test_a_producer_that_only_ever_throttles_is_replaced(client, proxy):
+    cache = client.cache("64MiB")
+    fill(cache, 1)
+    with proxy.fault(BROKEN_REPLIES["endless throttle"]):
+        wait_until(lambda: cache.get("key:0") is None and cache.stats().lost_slabs)
+
+
+def test_a_stalled_producer_costs_none_of_the_others_values(market):
+    with connect(market) as client:
+        cache = client.cache("128MiB", spread=2, timeout=PATIENT)
+        values = fill(cache, 400, size_bytes=20_000)
+        stalled, _ = client.lease(cache.lease_id).grants
+        slabd_pid = market.producer_status(stalled.producer_id)["slabd_pid"]
+        os.kill(slabd_pid, signal.SIGSTOP)
+        try:
+            # First with connections to open, then with one already open.
+            hits = [count_hits(cache, values, timeout=2) for _ in range(2)]
+        finally:
+            os.kill(slabd_pid, signal.SIGCONT)
+        assert 150 < hits[0] == hits[1] < 250
+
+
+def test_connections_that_children_inherited_do_not_use_up_the_grant(market):
+    program = """
+        with memtrade.Client() as market:
+            cache = market.cache("64MiB", timeout=30)
+            cache.set("key", bytes(4 << 20))
+            cache.sync()
+            hold, release = os.pipe()
+            for _ in range(40):
+                assert cache.get("key")
+                if os.fork() == 0:
+                    os.close(release)
+                    os.read(hold, 1)
+                    os._exit(0)
+                while cache.get("key", timeout=1e-6):  # Gives up its connection.
+                    pass
+            print(json.dumps([bool(cache.get("key")), cache.stats().lost_slabs]))
+    """
+    assert run_program(market, program) == [[True, 0]]
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])

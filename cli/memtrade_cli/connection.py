@@ -13,7 +13,7 @@ def connect(url: str | None, token: str | None, config: Path | None) -> BrokerCl
         # The client would fill the gap from the usual file, whose token is for another market.
         missing = "token" if settings.url else "url"
         raise InvalidInput(f"{config} sets no {missing}; add one, or pass --{missing}")
-    return BrokerClient(settings.url, settings.token.get_secret_value() if settings.token else None)
+    return BrokerClient(settings.url, settings.token_text)
 
 
 def chosen_zone(zone: str | None, config: Path | None) -> str | None:

@@ -45,7 +45,7 @@ def if_given(parse: Callable[[str], Value], text: str | None) -> Value | None:
 
 def parse_slabs(size: str) -> int:
     size_bytes = units.parse_size(size)
-    if size.strip().isdecimal() and size_bytes < units.MIB:
+    if size.strip().isdecimal() and 0 < size_bytes < units.MIB:
         raise InvalidInput(f"{size} would be bytes; add a unit, as in {size}MiB or {size}GiB")
     if not 1 <= (slabs := units.slabs_for(size_bytes)) <= MAX_SLABS:
         most = units.format_size(MAX_SLABS * units.SLAB_BYTES)

@@ -91,6 +91,18 @@ def test_iteration_gives_each_key_once_even_while_they_are_deleted(cache):
     assert len(cache) == 0
 
 
+def test_iteration_misses_no_key_that_is_overwritten_or_moved_meanwhile(client):
+    cache = client.cache("128MiB", timeout=PATIENT)
+    cache.set("filler", bytes(61 * MIB))  # So that the values lie on both slabs.
+    values = fill(cache, 5000)
+    cache.delete("filler")
+    keys = cache.keys()
+    seen = [next(keys)]
+    fill(cache, 2500, seed=1)
+    cache.resize("64MiB")
+    assert sorted([*seen, *keys]) == sorted(values)
+
+
 def test_get_or_set_computes_only_after_a_miss(cache):
     assert cache.get_or_set("key", lambda: b"computed") == b"computed"
     assert cache.get_or_set("key", lambda: pytest.fail("computed twice")) == b"computed"
@@ -159,6 +171,14 @@ def test_resizing_changes_the_lease_and_keeps_what_fits(client, cache):
     cache.resize("64MiB")
     assert client.lease(cache.lease_id).granted_slabs == cache.stats().slabs == 1
     assert count_hits(cache, kept) == len(kept)
+
+
+def test_shrinking_below_the_spread_is_refused_before_anything_is_evicted(client):
+    cache = client.cache("128MiB", spread=2, timeout=PATIENT)
+    values = fill(cache, 80, size_bytes=MIB)
+    with pytest.raises(memtrade.InvalidInput, match="2 or more slabs"):
+        cache.resize("64MiB")
+    assert count_hits(cache, values) == 80
 
 
 def test_bad_input_is_refused_and_leaves_the_old_value(cache):

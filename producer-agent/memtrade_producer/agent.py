@@ -32,8 +32,7 @@ def run(settings: ProducerSettings, on_serving: Callable[[Producer], object]) ->
         if wakes.empty():
             wakes.put(False)
 
-    token = settings.token.get_secret_value() if settings.token else None
-    broker = BrokerClient(settings.url, token)
+    broker = BrokerClient(settings.url, settings.token_text)
     with contextlib.ExitStack() as stack:
         state = stack.enter_context(StateDirectory(settings.state_dir))
         store = StoreManager(settings, wake)

@@ -35,6 +35,7 @@ class _Session:
     producer_id: str
     slabd: Slabd
     announced: bool = False
+    broker_knows_of_drain: bool = False
 
 
 class BrokerLink:
@@ -133,11 +134,11 @@ class BrokerLink:
 
     def _tell_of_drain(self, session: _Session) -> None:
         deadline_seconds = self._store.drain_deadline_seconds
-        is_known = session.announced and self.producer and self.producer.state == "draining"
-        if deadline_seconds is not None and not is_known:
+        if deadline_seconds is not None and not session.broker_knows_of_drain:
             request = ProducerDrain(notice_seconds=max(deadline_seconds - time.monotonic(), 0))
             try:
                 self._broker.drain_producer(session.producer_id, request)
+                session.broker_knows_of_drain = True
             except Conflict as error:  # We are lost, which the heartbeat is about to mend.
                 log.info("the broker will be told of the drain later: %s", error)
 
@@ -175,6 +176,8 @@ class BrokerLink:
                 self._store.assign(session.slabd, found.grants)
                 if found.state == "draining" and self._store.drain_deadline_seconds is None:
                     log.info("the broker is draining this producer")
+                    # Telling it back would cut short the notice that it has given.
+                    session.broker_knows_of_drain = True
                     self._store.drain(None)
                 if found.state in ("lost", "left"):
                     self._store.changed.set()

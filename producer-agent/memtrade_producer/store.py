@@ -95,6 +95,9 @@ class StoreManager:
                 self._measure()
                 if self.slabd.status.staying_slabs > self.lendable_slabs:
                     self._shrink(self._settings.notice)
+                if self.slabd.status.held_slabs > self._supply.slabs:
+                    # The owner needs this much whatever longer notice was given before.
+                    self.slabd.shrink(self._supply.slabs, self._settings.notice)
             except SlabdFailed as error:
                 log.error("%s", error)
             self._note_news()

@@ -116,6 +116,15 @@ def test_a_growing_owner_takes_unleased_memory_first_and_then_gives_notice(lende
     assert remaining_ms > 200_000
 
 
+def test_a_long_notice_is_cut_short_when_the_owner_needs_the_memory(lender, machine):
+    _, _, client = lender.lease(2)
+    lender.market.kill_broker()  # It would shorten the notice too.
+    ask(lender.producer.state_dir, Order(action="drain", notice_seconds=86_400))
+    client.ping()
+    machine.set_memory(free=(256 + 64) * MIB)
+    wait_until(lambda: [left_ms for _, left_ms in client.ping() if left_ms <= 300_000])
+
+
 def test_reclaiming_takes_unleased_memory_first_and_needs_no_broker(lender):
     _, grant, client = lender.lease(2, fill=True)
     lender.market.kill_broker()
@@ -136,14 +145,16 @@ def test_reclaimed_memory_is_lent_again_afterwards(lender):
 
 @pytest.mark.parametrize("by", ["owner", "operator"])
 def test_a_drain_gives_notice_and_then_empties_the_producer(lender, by):
-    _, _, client = lender.lease(2)
+    lease_id, grant, client = lender.lease(2)
     if by == "owner":
         result = memtrade("drain", "--notice", "5m", "--state-dir", lender.producer.state_dir)
         assert "draining" in result.stdout
     else:
         lender.operator.drain_producer(lender.producer.id, ProducerDrain(notice_seconds=300))
-    assert [remaining_ms > 200_000 for _, remaining_ms in wait_until(client.ping)] == [True] * 2
-    wait_until(lambda: lender.listed().state == "draining")
+    assert [remaining_ms > 60_000 for _, remaining_ms in wait_until(client.ping)] == [True] * 2
+    wait_until(lambda: lender.listed().lendable_slabs == 0 and lender.listed().state == "draining")
+    assert len(lender.slab_ids(lease_id)) == 2
+    assert client.read(grant.slab_ids[0], 0, 1) == b"\0"
     assert (
         ask(lender.producer.state_dir, Order(action="drain", notice_seconds=0)).state == "drained"
     )

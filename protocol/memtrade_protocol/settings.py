@@ -34,6 +34,10 @@ class Settings(BaseSettings):
     token: SecretStr | None = None
     zone: str | None = None
 
+    @property
+    def token_text(self) -> str | None:
+        return None if self.token is None else self.token.get_secret_value()
+
     @classmethod
     def load(cls, config: Path | None = None, /, **flags: Any) -> Self:
         """Merge the three sources. A flag that is None was not given."""

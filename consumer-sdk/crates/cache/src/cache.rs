@@ -253,8 +253,15 @@ impl Cache {
     /// Waits up to `timeout` for new slabs to arrive, or for values to leave the emptiest ones.
     pub fn resize(&self, slabs: usize, timeout: Duration) -> Result<(), CacheError> {
         let core = self.core()?;
-        if slabs == 0 {
-            return Err(CacheError::Invalid("a cache needs at least one slab".into()));
+        let least = core.pool.upkeep.spread();
+        if slabs < least {
+            let complaint = format!("this cache needs {least} or more slabs, one per machine");
+            return Err(CacheError::Invalid(complaint));
+        }
+        let leased = core.pool.upkeep.lease().slabs;
+        if slabs < leased {
+            // Making room may evict, so first see that the broker answers and the lease stands.
+            core.pool.upkeep.resize(leased, &[])?;
         }
         let surplus = self.empty_surplus(slabs, timeout);
         let release: Vec<_> = surplus.iter().map(|(_, slabs)| slabs.clone()).collect();

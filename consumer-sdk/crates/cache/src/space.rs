@@ -28,6 +28,8 @@ pub(crate) struct Place(u64);
 
 impl Place {
     pub const SCATTERED: Self = Self(u64::MAX);
+    /// An entry has no place only while its value is being replaced.
+    pub const NOWHERE: Self = Self(u64::MAX - 1);
 }
 
 pub(crate) struct HeldSlab {
@@ -165,6 +167,7 @@ impl Space {
                 let runs = self.scattered.remove(&{ entry.version }).unwrap_or_default();
                 runs.into_iter().for_each(|run| self.give_back(run));
             }
+            Place::NOWHERE => {}
             Place(start) => self.give_back(Run { start, length: footprint(entry.sealed_bytes) }),
         }
     }
@@ -186,6 +189,7 @@ impl Space {
     fn runs(&self, entry: &Entry) -> impl Iterator<Item = Run> {
         let (one, many) = match entry.place {
             Place::SCATTERED => (None, &*self.scattered[&{ entry.version }]),
+            Place::NOWHERE => (None, &[][..]),
             Place(start) => (Some(Run { start, length: footprint(entry.sealed_bytes) }), &[][..]),
         };
         one.into_iter().chain(many.iter().copied())

@@ -85,9 +85,16 @@ impl Store {
     }
 
     pub fn remove(&mut self, position: usize) {
-        let entry = self.index.remove(position);
-        self.space.free(&entry);
+        self.vacate(position);
+        self.index.remove(position);
+    }
+
+    /// Frees the value but keeps its key where it is, so that a scan under way still meets it.
+    fn vacate(&mut self, position: usize) {
+        let entry = self.index.entry_mut(position);
+        self.space.free(entry);
         self.sealed_bytes -= u64::from(entry.sealed_bytes);
+        (entry.place, entry.sealed_bytes) = (Place::NOWHERE, 0);
     }
 
     pub fn clear(&mut self) {
@@ -103,8 +110,20 @@ impl Store {
         value: &Sealed,
         ttl: Option<Duration>,
     ) -> Option<FullLinks> {
-        self.delete(key.bytes);
-        let place = self.allocate(value, true)?;
+        let mut position = self.find_live(key.bytes);
+        if let Some(position) = position {
+            self.vacate(position);
+            self.touch(position);
+        }
+        let entries = self.index.len();
+        let place = self.allocate(value, true);
+        if self.index.len() < entries {
+            position = position.and_then(|_| self.index.find(key.bytes)); // Evictions move rows.
+        }
+        let Some(place) = place else {
+            position.inspect(|&position| self.remove(position));
+            return None;
+        };
         let expires_at = ttl.map(|ttl| self.started_at.elapsed().saturating_add(ttl));
         let expires_at_ms = expires_at.and_then(|at| at.as_millis().try_into().ok());
         let mut entry = Entry {
@@ -114,7 +133,11 @@ impl Store {
         };
         self.eviction.touch(&mut entry);
         self.counts.writes += 1;
-        Some(self.enter(key.bytes, entry, value))
+        match position {
+            Some(position) => *self.index.entry_mut(position) = entry,
+            None => self.index.insert(key.bytes, entry),
+        }
+        Some(self.enter(entry, value))
     }
 
     /// Gives the key's value a new place, unless it has changed since `old_version` was read.
@@ -136,14 +159,15 @@ impl Store {
             return Some(FullLinks::new());
         };
         let entry = Entry { place, version: value.version, ..*self.index.entry(position) };
-        self.remove(position);
+        self.vacate(position);
+        *self.index.entry_mut(position) = entry;
         self.counts.moved_entries += 1;
-        Some(self.enter(key, entry, value))
+        Some(self.enter(entry, value))
     }
 
     /// Queues the writes under the same lock that shows the entry, so a reader finds each byte
     /// either in a queue or at its producer.
-    fn enter(&mut self, key: &[u8], entry: Entry, value: &Sealed) -> FullLinks {
+    fn enter(&mut self, entry: Entry, value: &Sealed) -> FullLinks {
         let mut full_links = FullLinks::new();
         self.space.for_each_piece(&entry, |link, extent, start| {
             let write =
@@ -152,7 +176,6 @@ impl Store {
                 full_links.push(link.clone());
             }
         });
-        self.index.insert(key, entry);
         self.sealed_bytes += u64::from(entry.sealed_bytes);
         self.sweep_due_at_ms = self.sweep_due_at_ms.min(entry.expires_at_ms);
         full_links

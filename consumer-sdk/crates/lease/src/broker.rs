@@ -56,8 +56,9 @@ impl Broker {
         }
     }
 
-    pub(crate) fn create(&self, request: &Value) -> Result<Lease, LeaseError> {
-        self.call(Method::POST, "", request.to_string(), CALL_TIMEOUT)
+    /// Calls with the same `key` take one lease between them.
+    pub(crate) fn create(&self, request: &Value, key: &str) -> Result<Lease, LeaseError> {
+        self.call_once(key, Method::POST, "", request.to_string(), CALL_TIMEOUT)
     }
 
     /// Returns when the lease changes, or unchanged after a while.
@@ -80,9 +81,20 @@ impl Broker {
         self.call(Method::DELETE, &format!("/{id}"), String::new(), RELEASE_TIMEOUT)
     }
 
-    /// All attempts share one idempotency key, so a write that lost its reply happens once.
     fn call(
         &self,
+        method: Method,
+        path: &str,
+        body: String,
+        timeout: Duration,
+    ) -> Result<Lease, LeaseError> {
+        self.call_once(&new_idempotency_key(), method, path, body, timeout)
+    }
+
+    /// All attempts share the idempotency key, so a write that lost its reply happens once.
+    fn call_once(
+        &self,
+        key: &str,
         method: Method,
         path: &str,
         body: String,
@@ -94,7 +106,7 @@ impl Broker {
             .uri(format!("{}/v1/leases{path}", self.url))
             .header("Authorization", &self.authorization)
             .header("Content-Type", "application/json")
-            .header("Idempotency-Key", hex::encode(random_bytes::<16>()))
+            .header("Idempotency-Key", key)
             .body(body)
             .map_err(|error| self.no_answer(&error))?;
         for pause in RETRY_PAUSES {
@@ -140,6 +152,10 @@ impl Broker {
             self.url
         ))
     }
+}
+
+pub(crate) fn new_idempotency_key() -> String {
+    hex::encode(random_bytes::<16>())
 }
 
 fn is_loopback(url: &str) -> bool {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::broker::{Broker, LeaseError};
+use crate::broker::{Broker, LeaseError, new_idempotency_key};
 use crate::model::{GrantSlabs, Lease, LeaseState, Report};
 
 const TICK: Duration = Duration::from_millis(100);
@@ -44,6 +44,8 @@ struct State {
     lease: Arc<Lease>,
     /// The holder wanted this lease once; one that never became active is not taken again.
     was_active: bool,
+    /// Kept until the broker gives a definite answer, so that retries leave no stray lease.
+    successor_key: String,
     report: Report,
     latency_due_at: Instant,
     renewals: u64,
@@ -66,10 +68,11 @@ impl Upkeep {
         request: Value,
         on_change: impl Fn() + Send + Sync + 'static,
     ) -> Result<Self, LeaseError> {
-        let lease = broker.create(&request)?;
+        let lease = broker.create(&request, &new_idempotency_key())?;
         let state = State {
             was_active: lease.state == LeaseState::Active,
             lease: Arc::new(lease),
+            successor_key: new_idempotency_key(),
             report: Report::default(),
             latency_due_at: Instant::now(),
             renewals: 0,
@@ -99,6 +102,11 @@ impl Upkeep {
 
     pub fn lease(&self) -> Arc<Lease> {
         self.shared.lock().lease.clone()
+    }
+
+    /// The fewest machines that the lease may use, and so the fewest slabs.
+    pub fn spread(&self) -> usize {
+        self.shared.spread()
     }
 
     pub fn standing(&self) -> Standing {
@@ -149,6 +157,10 @@ impl Drop for Upkeep {
 impl Shared {
     fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap()
+    }
+
+    fn spread(&self) -> usize {
+        self.request["spread"].as_u64().unwrap_or(1) as usize
     }
 
     /// False once the lease is released.
@@ -232,8 +244,13 @@ impl Shared {
                 self.lock().latency_due_at = Instant::now() + LATENCY_REPORT_INTERVAL;
             }
             Chore::LeaseAgain => {
-                let successor = self.broker.create(&self.successor_request(lease))?;
+                let key = self.lock().successor_key.clone();
+                let outcome = self.broker.create(&self.successor_request(lease), &key);
                 let mut state = self.lock();
+                if !matches!(outcome, Err(LeaseError::Unreachable(_))) {
+                    state.successor_key = new_idempotency_key();
+                }
+                let successor = outcome?;
                 if state.is_released {
                     drop(state);
                     return self.broker.release(&successor.id).map(drop);
@@ -250,7 +267,7 @@ impl Shared {
     /// Some memory is better than none now, and the broker tops a short lease up.
     fn successor_request(&self, lease: &Lease) -> Value {
         let mut request = self.request.clone();
-        let spread = (request["spread"].as_u64().unwrap_or(1) as usize).min(lease.slabs);
+        let spread = self.spread().min(lease.slabs);
         request["slabs"] = json!(lease.slabs);
         request["min_slabs"] = json!(spread);
         request["spread"] = json!(spread);

@@ -51,7 +51,7 @@ impl PyCache {
                         "the lease ended before it was filled ({reason}); \
                          ask for less, or wait longer"
                     );
-                    return Err(Refused::new_err((409, "no_capacity", detail, "supply")));
+                    return Err(Refused::new_err((409, "no_capacity", detail, "capacity")));
                 }
                 LeaseState::Active => {}
             }

@@ -1,9 +1,11 @@
 //! One authenticated TCP connection to a slab server, with a deadline on every step.
 //!
-//! After any error the connection must be dropped: a late reply would answer the wrong request.
+//! A connection whose reply is not awaited to the end must be dropped, or that late reply would
+//! answer the next request.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpStream};
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
@@ -14,6 +16,8 @@ use memtrade_wire::handshake::{self, Hello, Prover, Welcome};
 /// Sockets block for at most this long, so the usual call needs no system call to arm a timer.
 const BLOCK: Duration = Duration::from_millis(20);
 const FIRST_BUFFER_BYTES: usize = 16 << 10;
+/// An endless stream of notices must not keep a call past its deadline.
+const LATE_NOTICE_FRAMES: usize = 32;
 
 #[derive(Debug, thiserror::Error)]
 pub enum TransportError {
@@ -151,33 +155,40 @@ impl Connection {
         self.write_all(&self.request, deadline)
     }
 
-    /// Waits for the reply to the last request, passing on any notices that come first.
+    /// Waits for the reply to the last request, passing on any notices that come first. It consumes
+    /// only whole frames, so after a time-out it may be called again for the same reply.
     pub fn receive(
         &mut self,
         deadline: Instant,
         mut on_notice: impl FnMut(Notice),
     ) -> Result<Reply<'_>, TransportError> {
-        let header = loop {
-            let header = Header::decode(&self.read_array(deadline)?)?;
+        let mut notice_frames = 0;
+        let (header, body) = loop {
+            self.fill(Header::BYTES, deadline)?;
+            let header = self.input[self.input_start..].first_chunk().expect("it was just filled");
+            let header = Header::decode(header)?;
+            let frame = self.consume(Header::BYTES + header.body_bytes as usize, deadline)?;
+            let body = frame.start + Header::BYTES..frame.end;
             if header.kind != Kind::Notice {
-                break header;
+                break (header, &self.input[body]);
             }
-            let body = self.fill(header.body_bytes as usize, deadline)?;
             self.input[body].as_chunks().0.iter().map(Notice::decode).for_each(&mut on_notice);
-            remaining(deadline)?;
+            notice_frames += 1;
+            if notice_frames > LATE_NOTICE_FRAMES {
+                remaining(deadline)?;
+            }
         };
         if header.tag != self.tag {
             return Err(WireError::Malformed("the reply is to another request").into());
         }
         match header.kind {
             Kind::Done => {
-                let body = self.fill(header.body_bytes as usize, deadline)?;
-                let (outcomes, data) = self.input[body].split_at(usize::from(header.count));
+                let (outcomes, data) = body.split_at(usize::from(header.count));
                 check_results(&self.expected, outcomes, data)?;
                 Ok(Reply::Done(Results { outcomes, data }))
             }
             Kind::Throttled => {
-                let micros = u32::from_le_bytes(self.read_array(deadline)?);
+                let micros = body.first_chunk().copied().map_or(0, u32::from_le_bytes);
                 // A floor, so that a producer that always says zero cannot make us spin.
                 Ok(Reply::Throttled(Duration::from_micros(micros.max(100).into())))
             }
@@ -187,16 +198,22 @@ impl Connection {
     }
 
     fn read_array<const N: usize>(&mut self, deadline: Instant) -> Result<[u8; N], TransportError> {
-        let range = self.fill(N, deadline)?;
+        let range = self.consume(N, deadline)?;
         Ok(self.input[range].try_into().expect("the range has N bytes"))
     }
 
-    /// Consumes `wanted` bytes of input and says where they are.
-    fn fill(
+    /// Takes the next `wanted` bytes of input and says where they are.
+    fn consume(
         &mut self,
         wanted: usize,
         deadline: Instant,
-    ) -> Result<std::ops::Range<usize>, TransportError> {
+    ) -> Result<Range<usize>, TransportError> {
+        self.fill(wanted, deadline)?;
+        self.input_start += wanted;
+        Ok(self.input_start - wanted..self.input_start)
+    }
+
+    fn fill(&mut self, wanted: usize, deadline: Instant) -> Result<(), TransportError> {
         if self.input_start == self.input_end || self.input_start + wanted > self.input.len() {
             self.input.copy_within(self.input_start..self.input_end, 0);
             (self.input_start, self.input_end) = (0, self.input_end - self.input_start);
@@ -212,8 +229,7 @@ impl Connection {
                 Err(error) => retry_or_fail(error)?,
             }
         }
-        self.input_start += wanted;
-        Ok(self.input_start - wanted..self.input_start)
+        Ok(())
     }
 
     fn write_all(&self, mut bytes: &[u8], deadline: Instant) -> Result<(), TransportError> {
@@ -241,6 +257,13 @@ impl Connection {
             0 => Err(TransportError::TimedOut),
             _ => Ok(()),
         }
+    }
+}
+
+impl Drop for Connection {
+    /// A forked child may hold the descriptor too, and the producer would count it as open.
+    fn drop(&mut self) {
+        let _ = self.stream.shutdown(Shutdown::Both);
     }
 }
 

@@ -10,6 +10,7 @@ mod outbox;
 mod pool;
 mod read;
 mod seal;
+mod streak;
 mod writer;
 
 pub use bell::Bell;

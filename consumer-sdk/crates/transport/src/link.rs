@@ -12,6 +12,7 @@ use memtrade_wire::frame::Notice;
 use crate::bell::Bell;
 use crate::connection::{Connection, Endpoint, TransportError, remaining};
 use crate::outbox::{Outbox, Write};
+use crate::streak::Streak;
 use crate::writer;
 
 const MAX_READERS: usize = 16;
@@ -35,7 +36,8 @@ pub struct Link {
     is_up: AtomicBool,
     /// A writer ran out of time waiting for room, and there is still none.
     pub(crate) is_congested: AtomicBool,
-    has_failed_reads: AtomicBool,
+    pub(crate) failed_reads: Streak,
+    pub(crate) throttles: Streak,
     state: Mutex<State>,
     pub(crate) work: Condvar,
     pub(crate) progress: Condvar,
@@ -50,8 +52,6 @@ pub(crate) struct State {
     pub flush_until: u64,
     pub is_closed: bool,
     pub down_since: Option<Instant>,
-    /// When the first and the last of an unbroken run of reads failed.
-    pub failed_reads: Option<(Instant, Instant)>,
     pub trouble: Option<String>,
     pub failure: Option<FailureReason>,
     pub round_trip: Option<Duration>,
@@ -81,7 +81,8 @@ impl Link {
             incarnation: OnceLock::new(),
             is_up: AtomicBool::new(false),
             is_congested: AtomicBool::new(false),
-            has_failed_reads: AtomicBool::new(false),
+            failed_reads: Streak::default(),
+            throttles: Streak::default(),
             state: Mutex::default(),
             work: Condvar::new(),
             progress: Condvar::new(),
@@ -182,7 +183,7 @@ impl Link {
     pub(crate) fn set_up(&self, is_up: bool) {
         let mut state = self.lock();
         self.is_up.store(is_up && !state.is_closed, Relaxed);
-        state.failed_reads = None;
+        self.failed_reads.end();
         state.down_since = (!is_up).then(|| state.down_since.unwrap_or_else(Instant::now));
         drop(state);
         self.readers.lock().unwrap().idle.clear();
@@ -218,14 +219,9 @@ impl Link {
         }
     }
 
-    pub(crate) fn note_read(&self, has_worked: bool) {
-        // The flag spares the usual read the lock.
-        if !has_worked || self.has_failed_reads.load(Relaxed) {
-            let (mut state, now) = (self.lock(), Instant::now());
-            let first = state.failed_reads.map_or(now, |(first, _)| first);
-            state.failed_reads = (!has_worked).then_some((first, now));
-            self.has_failed_reads.store(!has_worked, Relaxed);
-        }
+    pub(crate) fn note_throttle(&self) {
+        self.traffic.throttled.fetch_add(1, Relaxed);
+        self.throttles.extend();
     }
 
     pub(crate) fn connect(

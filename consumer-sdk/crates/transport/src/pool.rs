@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use memtrade_lease::{
     Broker, Failure, FailureReason, Grant, Latency, Lease, LeaseError, Report, Upkeep,
 };
+use memtrade_wire::frame::MAX_DATA_BYTES;
 
 use crate::bell::Bell;
 use crate::connection::Endpoint;
@@ -75,7 +76,7 @@ impl Pool {
             if state.failure.is_none() {
                 slabs.extend(standing_slabs(link, &state, &lease, grant));
             }
-            if let Some(reason) = self.failure(&state, grant, in_touch_since) {
+            if let Some(reason) = self.failure(link, &state, grant, in_touch_since) {
                 report.failures.push(Failure { grant_id: grant.id.clone(), reason });
             } else if let Some(round_trip) = state.round_trip {
                 let round_trip_ms = (round_trip.as_secs_f64() * 1e3).clamp(1e-3, 60e3);
@@ -98,17 +99,22 @@ impl Pool {
 
     fn failure(
         &self,
+        link: &Link,
         state: &State,
         grant: &Grant,
         in_touch_since: Option<Instant>,
     ) -> Option<FailureReason> {
         let outage = LEAST_OUTAGE.max(self.patience * 2);
         let is_down = state.down_since.is_some_and(|since| since.elapsed() > outage);
-        let fails_reads = state.failed_reads.is_some_and(|(first, last)| last - first > outage);
+        // One full frame can put a slow lease in debt for this long.
+        let debt =
+            MAX_DATA_BYTES as u64 / grant.bandwidth_bytes_per_second.unwrap_or(u64::MAX).max(1);
+        let serves_nothing = link.failed_reads.length() > outage
+            || link.throttles.length() > outage * 2 + Duration::from_secs(debt * 2);
         let is_overdue = |at: &Instant| at.elapsed() > CONFESSION_TIME;
         let bills_for_nothing = in_touch_since.as_ref().is_some_and(is_overdue)
             && grant.slab_ids.iter().any(|id| state.notices.get(id).is_some_and(is_overdue));
-        let is_useless = is_down || fails_reads || bills_for_nothing;
+        let is_useless = is_down || serves_nothing || bills_for_nothing;
         state.failure.or(is_useless.then_some(FailureReason::Unreachable))
     }
 

@@ -1,6 +1,7 @@
 //! Reads on the caller's thread: one send and one receive per producer, all producers at once.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::Mutex;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use memtrade_wire::WireError;
@@ -8,6 +9,9 @@ use memtrade_wire::frame::{Extent, Kind, MAX_COUNT, MAX_DATA_BYTES};
 
 use crate::connection::{Connection, Endpoint, Reply, TransportError, remaining};
 use crate::link::Link;
+
+/// How long a read from several producers waits for them in turn, before each gets a thread.
+const BRIEF_WAIT: Duration = Duration::from_millis(2);
 
 /// One extent, of at most [`crate::PIECE_BYTES`], to fetch.
 pub struct Read<'a> {
@@ -21,28 +25,39 @@ pub struct Read<'a> {
 pub fn read_all(
     reads: &mut [Read<'_>],
     deadline: Instant,
-    mut deliver: impl FnMut(&Read<'_>, &[u8]),
+    mut deliver: impl FnMut(&Read<'_>, &[u8]) + Send,
 ) {
-    // Every caller claims connections in this one order, so none can deadlock with another.
     reads.sort_by_key(|read| std::ptr::from_ref(read.link));
     let mut errands: Vec<Errand<'_>> = reads
         .chunk_by(|one, other| std::ptr::eq(one.link, other.link))
-        .filter_map(|reads| Errand::start(reads, deadline))
+        .filter(|reads| reads[0].link.is_up())
+        .map(|reads| Errand::new(reads, deadline))
         .collect();
-    while !errands.is_empty() {
-        errands.retain_mut(Errand::send);
-        errands.retain_mut(|errand| errand.receive(&mut deliver));
-        if let Some(wait) = errands.iter().map(|errand| errand.throttle).min() {
-            std::thread::sleep(wait);
-        }
-        errands.retain(|_| Instant::now() < deadline);
+    if errands.len() > 1 {
+        errands.retain_mut(Errand::send_without_waiting);
+        let soon = deadline.min(Instant::now() + BRIEF_WAIT);
+        errands.retain_mut(|errand| errand.in_flight == 0 || errand.receive(soon, &mut deliver));
     }
+    if errands.len() <= 1 {
+        return errands.into_iter().for_each(|errand| errand.finish(&mut deliver));
+    }
+    // One of them may be stalled, which must not cost the others' values.
+    let deliver = &Mutex::new(deliver);
+    thread::scope(|scope| {
+        for errand in errands {
+            let work =
+                move || errand.finish(&mut |read, bytes| deliver.lock().unwrap()(read, bytes));
+            // With no thread to be had, its reads are misses.
+            let _ = thread::Builder::new().spawn_scoped(scope, work);
+        }
+    });
 }
 
-/// What is left to read from one link.
+/// What is left to read from one link. Its steps return whether there is more to do.
 struct Errand<'a> {
     link: &'a Link,
     reads: &'a [Read<'a>],
+    has_claim: bool,
     connection: Option<Connection>,
     /// An idle connection may have been closed by something in between, so it gets a second try.
     may_retry: bool,
@@ -53,23 +68,50 @@ struct Errand<'a> {
 }
 
 impl<'a> Errand<'a> {
-    fn start(reads: &'a [Read<'a>], deadline: Instant) -> Option<Self> {
-        let link = reads.first().filter(|read| read.link.is_up())?.link;
-        let claimed = link.claim_reader(deadline).inspect_err(|error| link.note_error(error));
-        let connection = claimed.ok()?;
-        Some(Self {
-            link,
+    fn new(reads: &'a [Read<'a>], deadline: Instant) -> Self {
+        Self {
+            link: reads[0].link,
             reads,
-            may_retry: connection.is_some(),
-            connection,
+            has_claim: false,
+            connection: None,
+            may_retry: false,
             in_flight: 0,
             throttle: Duration::ZERO,
             attempted_at: deadline,
             deadline,
-        })
+        }
     }
 
-    /// Like `receive`, returns whether there is more to do.
+    fn finish(mut self, deliver: &mut impl FnMut(&Read<'_>, &[u8])) {
+        if let Err(error) = self.claim(self.deadline) {
+            return self.link.note_error(&error);
+        }
+        loop {
+            let has_more = match self.in_flight {
+                0 => {
+                    thread::sleep(std::mem::take(&mut self.throttle));
+                    self.send()
+                }
+                _ => self.receive(self.deadline, deliver),
+            };
+            if !has_more || self.in_flight == 0 && Instant::now() >= self.deadline {
+                return;
+            }
+        }
+    }
+
+    fn claim(&mut self, until: Instant) -> Result<(), TransportError> {
+        if !self.has_claim {
+            self.connection = self.link.claim_reader(until)?;
+            (self.has_claim, self.may_retry) = (true, self.connection.is_some());
+        }
+        Ok(())
+    }
+
+    fn send_without_waiting(&mut self) -> bool {
+        self.claim(Instant::now()).is_err() || self.connection.is_none() || self.send()
+    }
+
     fn send(&mut self) -> bool {
         self.attempted_at = Instant::now();
         self.try_send().map_or_else(|error| self.recover(&error), |()| true)
@@ -90,33 +132,34 @@ impl<'a> Errand<'a> {
         connection.send(Kind::Read, extents, [], self.deadline)
     }
 
-    fn receive(&mut self, deliver: &mut impl FnMut(&Read<'_>, &[u8])) -> bool {
-        let Some(connection) = &mut self.connection else { return true };
-        self.throttle = Duration::ZERO;
-        match connection.receive(self.deadline, |notice| self.link.take_notice(notice)) {
+    fn receive(&mut self, until: Instant, deliver: &mut impl FnMut(&Read<'_>, &[u8])) -> bool {
+        let connection = self.connection.as_mut().expect("a request is in flight");
+        match connection.receive(until, |notice| self.link.take_notice(notice)) {
             Ok(Reply::Done(mut results)) => {
-                let (answered, rest) = self.reads.split_at(self.in_flight);
+                let (answered, rest) = self.reads.split_at(std::mem::take(&mut self.in_flight));
                 for read in answered {
                     match results.take(read.extent.length as usize) {
                         Some(bytes) => deliver(read, bytes),
                         None => self.link.note_slab_gone(read.extent.slab_id),
                     }
                 }
-                self.link.note_read(true);
+                self.link.failed_reads.end();
+                self.link.throttles.end();
                 self.reads = rest;
                 !rest.is_empty()
             }
             Ok(Reply::Throttled(wait)) => {
-                self.link.traffic.throttled.fetch_add(1, Relaxed);
-                self.throttle = wait;
+                self.link.note_throttle();
+                (self.in_flight, self.throttle) = (0, wait);
                 remaining(self.deadline).is_ok_and(|left| wait < left)
             }
+            Err(TransportError::TimedOut) if until < self.deadline => true,
             Err(error) => self.recover(&error),
         }
     }
 
     fn recover(&mut self, error: &TransportError) -> bool {
-        self.connection = None;
+        (self.connection, self.in_flight) = (None, 0);
         self.link.note_error(error);
         let has_timed_out = matches!(error, TransportError::TimedOut);
         if !has_timed_out && std::mem::take(&mut self.may_retry) && self.link.is_up() {
@@ -126,7 +169,7 @@ impl<'a> Errand<'a> {
         // own thread has seen too may still pass.
         let had_time = !has_timed_out || self.attempted_at.elapsed() > self.link.patience / 2;
         if had_time && self.link.is_up() {
-            self.link.note_read(false);
+            self.link.failed_reads.extend();
         }
         false
     }
@@ -134,7 +177,9 @@ impl<'a> Errand<'a> {
 
 impl Drop for Errand<'_> {
     fn drop(&mut self) {
-        self.link.return_reader(self.connection.take());
+        if self.has_claim {
+            self.link.return_reader(self.connection.take().filter(|_| self.in_flight == 0));
+        }
     }
 }
 
@@ -158,7 +203,7 @@ pub fn read_raw(
                 wanted.offset += extent.length;
                 wanted.length -= extent.length;
             }
-            Reply::Throttled(wait) => std::thread::sleep(wait.min(remaining(deadline)?)),
+            Reply::Throttled(wait) => thread::sleep(wait.min(remaining(deadline)?)),
         }
     }
     Ok(bytes)

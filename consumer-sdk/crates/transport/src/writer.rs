@@ -75,12 +75,15 @@ fn exchange(
     let mut results = match connection.receive(deadline, |notice| link.take_notice(notice))? {
         Reply::Done(results) => results,
         Reply::Throttled(wait) => {
-            link.traffic.throttled.fetch_add(1, Relaxed);
+            link.note_throttle();
             return Ok(Some(wait));
         }
     };
     for write in batch.iter().filter(|_| results.take(0).is_none()) {
         link.note_slab_gone(write.extent.slab_id);
+    }
+    if !batch.is_empty() {
+        link.throttles.end();
     }
     let mut state = link.lock();
     state.outbox.acknowledge(batch.len());
