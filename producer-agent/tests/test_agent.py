@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from memtrade_producer.control import Order, ask
+from memtrade_producer.kernel import Kernel, Pool
 from memtrade_protocol.client import BrokerClient
 from memtrade_protocol.models import LeaseCreate, ProducerDrain
 from memtrade_protocol.units import MIB, SLAB_BYTES
@@ -97,6 +98,9 @@ def test_the_owner_gets_memory_back_with_the_broker_dead_and_the_agent_stopped(l
             wait_until(lambda: resident_slabs(slabd_pid) == 3)
             assert client.ping() == [(slab_id, 0) for slab_id in grant.slab_ids[3:]]
             assert any(client.read(grant.slab_ids[0], 0, 100))
+            # Unlike a kernel's, the generated figures lag behind what slabd frees.
+            kernel, whole = Kernel(machine.root), Pool("machine", machine.root / "proc")
+            wait_until(lambda: kernel.levels([whole])[whole].spare_bytes > 256 * MIB)
         finally:
             os.kill(lender.producer.pid, signal.SIGCONT)
         lender.market.start_broker()

@@ -34,7 +34,7 @@ class BrokerClient:
         if url is None or token is None:
             settings = Settings.load()
             url = url or settings.url
-            token = token or (settings.token and settings.token.get_secret_value()) or None
+            token = token or settings.token_text
         if not url:
             raise InvalidInput("no broker URL: set MEMTRADE_URL, which `memtrade up` prints")
         if not token:

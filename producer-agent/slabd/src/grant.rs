@@ -91,6 +91,11 @@ impl Grant {
     pub fn read(&self, request: &Request, body: &mut [u8]) -> usize {
         let memory = self.memory.read();
         let mut end = request.extents().len();
+        // Touching every extent first lets their misses in the CPU's cache overlap.
+        let first_bytes = request.extents().filter_map(|extent| {
+            memory.slabs.get(&extent.slab_id)?.get(extent.offset as usize).copied()
+        });
+        std::hint::black_box(first_bytes.fold(0, |all, byte| all | byte));
         for (index, extent) in request.extents().enumerate() {
             body[index] = match memory.slabs.get(&extent.slab_id) {
                 None => Outcome::Gone,

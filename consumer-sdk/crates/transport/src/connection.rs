@@ -15,6 +15,11 @@ use memtrade_wire::handshake::{self, Hello, Prover, Welcome};
 
 /// Sockets block for at most this long, so the usual call needs no system call to arm a timer.
 const BLOCK: Duration = Duration::from_millis(20);
+/// Going to sleep and being woken costs a third of a near producer's round trip.
+const LONGEST_POLL: Duration = Duration::from_micros(50);
+const SAVED_MICROS_PER_POLL: u32 = 8;
+const DEBT_MICROS_PER_SKIPPED_POLL: u32 = 32;
+const MOST_POLL_DEBT_MICROS: u32 = 100_000;
 const FIRST_BUFFER_BYTES: usize = 16 << 10;
 /// An endless stream of notices must not keep a call past its deadline.
 const LATE_NOTICE_FRAMES: usize = 32;
@@ -71,6 +76,10 @@ pub(crate) struct Connection {
     tag: u32,
     /// How many bytes each extent of the request in flight brings back.
     expected: Vec<u32>,
+    /// How many more replies to wait for asleep, after polling for one did not pay.
+    polls_to_skip: u32,
+    /// Microseconds that polling has lost, less those that it has saved.
+    poll_debt: u32,
     input: Vec<u8>,
     input_start: usize,
     input_end: usize,
@@ -101,6 +110,8 @@ impl Connection {
             request: Vec::new(),
             tag: 0,
             expected: Vec::new(),
+            polls_to_skip: 0,
+            poll_debt: 0,
             input: vec![0; FIRST_BUFFER_BYTES],
             input_start: 0,
             input_end: 0,
@@ -153,6 +164,27 @@ impl Connection {
         let header = Header { kind, count: self.expected.len() as u16, tag: self.tag, body_bytes };
         self.request[..Header::BYTES].copy_from_slice(&header.encode());
         self.write_all(&self.request, deadline)
+    }
+
+    /// Stays awake briefly for the reply, yielding the CPU to anyone who wants it. Polls that keep
+    /// failing become rare, so a far producer or a busy machine costs little.
+    pub fn poll_for_reply(&mut self) {
+        if self.polls_to_skip > 0 {
+            self.polls_to_skip -= 1;
+            return;
+        }
+        let started_at = Instant::now();
+        while self.await_ready(libc::POLLIN, started_at).is_err() {
+            std::thread::yield_now();
+            let spent = started_at.elapsed();
+            if spent > LONGEST_POLL {
+                self.poll_debt = (self.poll_debt + spent.min(BLOCK).as_micros() as u32)
+                    .min(MOST_POLL_DEBT_MICROS);
+                self.polls_to_skip = self.poll_debt / DEBT_MICROS_PER_SKIPPED_POLL;
+                return;
+            }
+        }
+        self.poll_debt = self.poll_debt.saturating_sub(SAVED_MICROS_PER_POLL);
     }
 
     /// Waits for the reply to the last request, passing on any notices that come first. It consumes

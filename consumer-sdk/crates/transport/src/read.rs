@@ -134,6 +134,7 @@ impl<'a> Errand<'a> {
 
     fn receive(&mut self, until: Instant, deliver: &mut impl FnMut(&Read<'_>, &[u8])) -> bool {
         let connection = self.connection.as_mut().expect("a request is in flight");
+        connection.poll_for_reply();
         match connection.receive(until, |notice| self.link.take_notice(notice)) {
             Ok(Reply::Done(mut results)) => {
                 let (answered, rest) = self.reads.split_at(std::mem::take(&mut self.in_flight));
