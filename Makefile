@@ -8,7 +8,7 @@ export PYO3_BUILD_EXTENSION_MODULE := 1
 ARGS ?=
 WORKERS ?= 2
 
-.PHONY: help demo test test-install lint format bench setup constraints clean
+.PHONY: help demo test test-kernel test-install lint format bench setup constraints clean
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -22,6 +22,10 @@ test: setup ## Run the Rust and Python tests; ARGS go to pytest
 	@infra/setup.sh test-servers
 	cargo test --locked --workspace --quiet
 	pytest --numprocesses $(WORKERS) --dist loadfile $(ARGS)
+
+test-kernel: setup ## Run the tests that need a real kernel, in QEMU; ARGS go to pytest
+	@infra/setup.sh test-servers
+	pytest tests/kernel $(ARGS)
 
 test-install: setup ## Check that a wheel and a git URL each install and run the demo
 	infra/test-install.sh
