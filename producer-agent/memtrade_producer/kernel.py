@@ -1,4 +1,4 @@
-"""Every read of /proc and /sys. The root is a parameter, so that tests can use fake trees."""
+"""The machine as /proc and /sys show it. The root is a parameter, so that tests can use fake trees."""
 
 import os
 import re
@@ -49,9 +49,15 @@ class Kernel:
 
     def pools(self) -> list[Pool]:
         """The machine, then our memory cgroup and each ancestor of it that can be seen."""
-        pools = [Pool("machine", self._proc)]
+        kind, top, inside = self.hierarchy()
+        paths = [top / part for part in (inside, *inside.parents)]
+        cgroups = [Pool(kind, path) for path in paths if os.access(path, os.X_OK)]
+        return [Pool("machine", self._proc), *cgroups]
+
+    def hierarchy(self) -> tuple[PoolKind, Path, PurePosixPath]:
+        """The memory controller's version, where it is mounted, and our cgroup's path below."""
         groups: dict[PoolKind, PurePosixPath] = {}
-        for line in _text(self._proc / "self/cgroup").splitlines():
+        for line in read_text(self._proc / "self/cgroup").splitlines():
             controllers, _, group = line.partition(":")[2].partition(":")
             if "memory" in controllers.split(","):
                 groups["cgroup_v1"] = PurePosixPath(group)
@@ -59,13 +65,11 @@ class Kernel:
                 groups["cgroup_v2"] = PurePosixPath(group)
         # Where both versions are mounted, the memory controller belongs to version 1.
         kind: PoolKind = "cgroup_v1" if "cgroup_v1" in groups else "cgroup_v2"
-        top, inside = self._locate(kind, groups.get(kind, PurePosixPath("/")))
-        paths = [top / part for part in (inside, *inside.parents)]
-        return pools + [Pool(kind, path) for path in paths if os.access(path, os.X_OK)]
+        return kind, *self._locate(kind, groups.get(kind, PurePosixPath("/")))
 
     def _locate(self, kind: PoolKind, group: PurePosixPath) -> tuple[Path, PurePosixPath]:
         """The hierarchy's mount and our path below it. A container's mount starts part way down."""
-        for line in _text(self._proc / "self/mountinfo").splitlines():
+        for line in read_text(self._proc / "self/mountinfo").splitlines():
             mount, _, source = (part.split(" ") for part in line.partition(" - "))
             is_v1 = source[0] == "cgroup" and "memory" in source[-1].split(",")
             if len(mount) > 4 and (is_v1 if kind == "cgroup_v1" else source[0] == "cgroup2"):
@@ -82,16 +86,16 @@ class Kernel:
 
     def has_pressure_data(self) -> bool:
         """With PSI switched off at boot, the file is there but cannot be read."""
-        return "total=" in _text(self._proc / "pressure/memory")
+        return "total=" in read_text(self._proc / "pressure/memory")
 
     def cpu_times(self) -> CpuTimes:
-        words = _text(self._proc / "stat").partition("\n")[0].split()[1:9]
+        words = read_text(self._proc / "stat").partition("\n")[0].split()[1:9]
         ticks = [int(word) for word in words if word.isdecimal()]
         return CpuTimes(idle_ticks=sum(ticks[3:5]), total_ticks=sum(ticks))
 
 
 def _machine_level(proc: Path) -> Level:
-    sizes = {name: kib << 10 for name, kib in _counters(proc / "meminfo").items()}
+    sizes = {name: kib << 10 for name, kib in read_counters(proc / "meminfo").items()}
     if "MemTotal" not in sizes or "MemFree" not in sizes:
         raise MemtradeError(f"cannot read {proc / 'meminfo'}; the agent needs Linux's /proc")
     free_bytes = sizes["MemFree"]
@@ -101,23 +105,23 @@ def _machine_level(proc: Path) -> Level:
         capacity_bytes=sizes["MemTotal"],
         unused_bytes=free_bytes,
         spare_bytes=available_bytes - sizes.get("Active(file)", 0),
-        refaulted_bytes=_refaulted_bytes(_counters(proc / "vmstat"), ""),
+        refaulted_bytes=_refaulted_bytes(read_counters(proc / "vmstat"), ""),
     )
 
 
 def _v1_level(path: Path) -> Level | None:
-    stat = _counters(path / "memory.stat")
+    stat = read_counters(path / "memory.stat")
     # The hierarchical limit reveals ancestors that a container cannot see.
-    limits = [_number(path / "memory.limit_in_bytes"), stat.get("hierarchical_memory_limit")]
-    return _cgroup_level(limits, _number(path / "memory.usage_in_bytes"), stat, "total_")
+    limits = [read_number(path / "memory.limit_in_bytes"), stat.get("hierarchical_memory_limit")]
+    return _cgroup_level(limits, read_number(path / "memory.usage_in_bytes"), stat, "total_")
 
 
 def _v2_level(path: Path) -> Level | None:
-    limits = [_number(path / "memory.max"), _number(path / "memory.high")]
+    limits = [read_number(path / "memory.max"), read_number(path / "memory.high")]
     if limits == [None, None]:
         return None
-    stat = _counters(path / "memory.stat")
-    return _cgroup_level(limits, _number(path / "memory.current"), stat, "")
+    stat = read_counters(path / "memory.stat")
+    return _cgroup_level(limits, read_number(path / "memory.current"), stat, "")
 
 
 def _cgroup_level(
@@ -140,20 +144,20 @@ def _refaulted_bytes(counters: dict[str, int], prefix: str) -> int:
     return sum(counters.get(name, 0) for name in names) * PAGE_BYTES
 
 
-def _text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         return os.fsdecode(path.read_bytes())
     except OSError:
         return ""
 
 
-def _number(path: Path) -> int | None:
-    text = _text(path).strip()
+def read_number(path: Path) -> int | None:
+    text = read_text(path).strip()
     return int(text) if text.isdecimal() else None
 
 
-def _counters(path: Path) -> dict[str, int]:
-    rows = (line.split() for line in _text(path).splitlines())
+def read_counters(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in read_text(path).splitlines())
     return {row[0].rstrip(":"): int(row[1]) for row in rows if row[1:] and row[1].isdecimal()}
 
 

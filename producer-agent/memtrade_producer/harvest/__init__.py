@@ -1,0 +1,1 @@
+"""Takes idle memory from the services that the owner names."""

@@ -1,0 +1,179 @@
+"""Thin adapters over a memory cgroup's files, for both versions of the interface."""
+
+import os
+import re
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from memtrade_producer.kernel import (
+    NO_LIMIT_BYTES,
+    PAGE_BYTES,
+    read_counters,
+    read_number,
+    read_text,
+)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A cgroup and its descendants at one moment."""
+
+    identity: int
+    """The directory's inode, which changes when a cgroup is made again under the same name."""
+    usage_bytes: int
+    anonymous_bytes: int
+    """What only swap can take, shared memory included. Locked pages are left out."""
+    file_bytes: int
+    swapped_bytes: int
+    swap_room_bytes: int
+    """How much more the cgroup's own settings let it swap."""
+    protected_bytes: int
+    """What the owner has promised it through `memory.min` or `memory.low`."""
+    stall_seconds: float | None
+    """A counter of the time in which some task waited for memory. None if it cannot be read."""
+    refaulted_bytes: int
+
+    def reclaimable_bytes(self, swap_free_bytes: int) -> int:
+        swappable_bytes = min(self.anonymous_bytes, self.swap_room_bytes, swap_free_bytes)
+        unprotected_bytes = self.usage_bytes - self.protected_bytes
+        return max(min(self.file_bytes + swappable_bytes, unprotected_bytes), 0)
+
+
+class Cgroup(ABC):
+    version: ClassVar[int]
+    usage_name: ClassVar[str]
+    limit_name: ClassVar[str]
+    """The limit that reclaims and, when it cannot, does not kill."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @property
+    def limit_file(self) -> Path:
+        return self.path / self.limit_name
+
+    @property
+    def reclaim_file(self) -> Path | None:
+        """Linux 5.19 and later can reclaim on request, with no limit."""
+        file = self.path / "memory.reclaim"
+        return file if os.access(file, os.F_OK) else None
+
+    def usage_bytes(self) -> int | None:
+        return read_number(self.path / self.usage_name)
+
+    def identity(self) -> int | None:
+        try:
+            return self.path.stat().st_ino
+        except OSError:
+            return None
+
+    def pids(self) -> list[int]:
+        """Of the cgroup and its descendants. Those in another PID namespace are left out."""
+        files = (Path(directory, "cgroup.procs") for directory, _, _ in os.walk(self.path))
+        words = (word for file in files for word in read_text(file).split())
+        return [int(word) for word in words if word.isdecimal() and word != "0"]
+
+    def read(self) -> Reading | None:
+        """None if the cgroup has vanished, or was replaced while we read it."""
+        identity, usage_bytes = self.identity(), self.usage_bytes()
+        stat = read_counters(self.path / "memory.stat")
+        if identity is None or usage_bytes is None or not stat:
+            return None
+        reading = self._reading(identity, usage_bytes, stat)
+        return reading if self.identity() == identity else None
+
+    @abstractmethod
+    def _reading(self, identity: int, usage_bytes: int, stat: dict[str, int]) -> Reading: ...
+
+
+class CgroupV2(Cgroup):
+    version = 2
+    usage_name = "memory.current"
+    limit_name = "memory.high"
+
+    def _reading(self, identity: int, usage_bytes: int, stat: dict[str, int]) -> Reading:
+        stall = re.search(r"^some .*total=(\d+)", read_text(self.path / "memory.pressure"), re.M)
+        return Reading(
+            identity=identity,
+            usage_bytes=usage_bytes,
+            anonymous_bytes=_listed_bytes(stat, "anon"),
+            file_bytes=_listed_bytes(stat, "file"),
+            swapped_bytes=read_number(self.path / "memory.swap.current") or 0,
+            swap_room_bytes=self._swap_room_bytes(),
+            protected_bytes=max(self._protection("memory.min"), self._protection("memory.low")),
+            stall_seconds=int(stall[1]) / 1e6 if stall else None,
+            refaulted_bytes=_refaulted_bytes(stat),
+        )
+
+    def _protection(self, name: str) -> int:
+        text = read_text(self.path / name).strip()
+        return NO_LIMIT_BYTES if text == "max" else int(text) if text.isdecimal() else 0
+
+    def _swap_room_bytes(self) -> int:
+        room_bytes = NO_LIMIT_BYTES
+        for path in (self.path, *self.path.parents):
+            if not os.access(path / self.usage_name, os.F_OK):
+                break
+            # Above `memory.swap.high` the kernel throttles the service, so it binds us too.
+            for name in ("memory.swap.max", "memory.swap.high"):
+                if (limit_bytes := read_number(path / name)) is not None:
+                    used_bytes = read_number(path / "memory.swap.current") or 0
+                    room_bytes = min(room_bytes, max(limit_bytes - used_bytes, 0))
+        return room_bytes
+
+
+class CgroupV1(Cgroup):
+    version = 1
+    usage_name = "memory.usage_in_bytes"
+    limit_name = "memory.limit_in_bytes"
+
+    def _reading(self, identity: int, usage_bytes: int, stat: dict[str, int]) -> Reading:
+        totals = {
+            name.removeprefix("total_"): count
+            for name, count in stat.items()
+            if name.startswith("total_")
+        }
+        may_swap = read_number(self.path / "memory.swappiness") != 0
+        return Reading(
+            identity=identity,
+            usage_bytes=usage_bytes,
+            anonymous_bytes=_listed_bytes(totals, "anon"),
+            file_bytes=_listed_bytes(totals, "file"),
+            swapped_bytes=totals.get("swap", 0),
+            swap_room_bytes=NO_LIMIT_BYTES if may_swap else 0,
+            protected_bytes=0,
+            stall_seconds=None,
+            refaulted_bytes=_refaulted_bytes(totals),
+        )
+
+
+def open_cgroup(path: Path) -> Cgroup | None:
+    """None unless `path` is a cgroup that accounts for memory. Its files tell the version."""
+    for kind in (CgroupV2, CgroupV1):
+        if os.access(path / kind.usage_name, os.F_OK):
+            return kind(path)
+    return None
+
+
+def write_control(file: Path, value: object) -> None:
+    """One write to a file that must exist. It may block for as long as the kernel reclaims."""
+    descriptor = os.open(file, os.O_WRONLY | os.O_TRUNC)
+    try:
+        os.write(descriptor, f"{value}\n".encode())
+    finally:
+        os.close(descriptor)
+
+
+def _listed_bytes(stat: dict[str, int], kind: str) -> int:
+    return stat.get(f"active_{kind}", 0) + stat.get(f"inactive_{kind}", 0)
+
+
+def _refaulted_bytes(stat: dict[str, int]) -> int:
+    if "workingset_refault_anon" in stat:
+        pages = stat["workingset_refault_anon"] + stat.get("workingset_refault_file", 0)
+    else:
+        # Older kernels count refaults of files at most. Major faults stand in for swap-ins.
+        pages = stat.get("workingset_refault", 0) + stat.get("pgmajfault", 0)
+    return pages * PAGE_BYTES
