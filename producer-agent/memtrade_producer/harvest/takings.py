@@ -1,0 +1,47 @@
+"""What has been taken from a service and has not come back, by how long it has stayed away."""
+
+from collections import deque
+
+
+class Takings:
+    def __init__(self) -> None:
+        self.cold_bytes = 0
+        self.cooling_bytes = 0
+        # When each part began to cool, and its size; oldest first.
+        self._parcels: deque[tuple[float, int]] = deque()
+
+    def add(self, size_bytes: int, at_seconds: float) -> None:
+        if size_bytes:
+            self._parcels.append((at_seconds, size_bytes))
+            self.cooling_bytes += size_bytes
+
+    def give_back(self, size_bytes: int) -> int:
+        """Count refaults against the newest first, as the kernel takes the coldest first.
+
+        Returns how much of them fell on cold memory.
+        """
+        while size_bytes and self._parcels:
+            at_seconds, parcel_bytes = self._parcels.pop()
+            self.cooling_bytes -= parcel_bytes
+            self.add(max(parcel_bytes - size_bytes, 0), at_seconds)
+            size_bytes = max(size_bytes - parcel_bytes, 0)
+        from_cold_bytes = min(size_bytes, self.cold_bytes)
+        self.cold_bytes -= from_cold_bytes
+        return from_cold_bytes
+
+    def mature(self, before_seconds: float) -> None:
+        while self._parcels and self._parcels[0][0] <= before_seconds:
+            _, size_bytes = self._parcels.popleft()
+            self.cooling_bytes -= size_bytes
+            self.cold_bytes += size_bytes
+
+    def restart_cooling(self, at_seconds: float) -> None:
+        size_bytes, self.cooling_bytes = self.cooling_bytes, 0
+        self._parcels.clear()
+        self.add(size_bytes, at_seconds)
+
+    def warm_all(self, at_seconds: float) -> None:
+        """None of it is offered until it has cooled again."""
+        self.cooling_bytes += self.cold_bytes
+        self.cold_bytes = 0
+        self.restart_cooling(at_seconds)
