@@ -21,6 +21,7 @@ COMMANDS = {
     "account": "Your balance, ledger and events; for the operator, accounts, tokens and money.",
     "broker": "Run the broker, which matches leases to producers and keeps the ledger.",
     "producer": "Lend this machine's idle memory.",
+    "sim": "Simulate the market and its parts.",
 }
 
 

@@ -1,1 +1,1 @@
-"""Readers of recorded workloads, for the demo and for simulations."""
+"""Trace readers, and simulations that run the production code on a virtual clock."""

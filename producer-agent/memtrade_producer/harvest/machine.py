@@ -6,10 +6,12 @@
 The agent and the simulator both drive it. docs/harvest-rules.md gives the rules and their reasons.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
 from memtrade_producer.harvest import detectors
+from memtrade_producer.harvest.burst_budget import BurstBudget
 from memtrade_producer.harvest.detectors import Detector, Epoch, Harm
 from memtrade_producer.harvest.takings import Takings
 from memtrade_protocol.errors import InvalidInput
@@ -92,10 +94,14 @@ class Harvester:
         self.backoffs = 0
         self._detectors = _detectors_for(policy)
         self._takings = Takings()
+        self._bursts = BurstBudget(policy.threshold, policy.window_seconds)
+        self._is_bursting = False
         self._last: Observation | None = None
         self._first_seconds = 0.0
         self._round: _Round | None = None
         self._round_bytes = policy.chunk_bytes
+        # The largest round that stayed cold, which is where to start again after a burst.
+        self._proven_round_bytes = policy.chunk_bytes
         self._is_reclaiming = False
         self._hold_coolings = 0
         self._held_until_seconds = 0.0
@@ -165,6 +171,7 @@ class Harvester:
         policy = self.policy
         if self.phase in ("harvest", "cool"):
             self.backoffs += 1
+            self._is_bursting = False
             self._cold_refaulted_bytes = self._prefetched_bytes = 0
             if policy.rule == "default":
                 self._hold_coolings = min(self._hold_coolings * 2 or 1, LONGEST_HOLD_COOLINGS)
@@ -180,8 +187,10 @@ class Harvester:
             or self._severe_epochs >= SEVERE_EPOCHS_TO_BURST
         )
         if is_burst:
+            self._bursts.charge(epoch, is_new_burst=not self._is_bursting)
+            self._is_bursting = True
             self._takings.warm_all(epoch.at_seconds)
-            self._round_bytes, self._hold_coolings = policy.chunk_bytes, 1
+            self._round_bytes, self._hold_coolings = self._proven_round_bytes, 1
         else:
             self._takings.restart_cooling(epoch.at_seconds)
         reason = f"burst: {harm.reason}" if is_burst else harm.reason
@@ -207,7 +216,8 @@ class Harvester:
         if self._round and self._round.wanted_bytes > 0 and not self._is_calm(self._round, epoch):
             self._round.wanted_bytes = 0
         if self._round is None or self._has_cooled(self._round, now_seconds):
-            self._round = _Round(now_seconds, self._next_round_bytes(seen), now_seconds)
+            wanted_bytes = min(self._next_round_bytes(seen), self._affordable_bytes(now_seconds))
+            self._round = _Round(now_seconds, int(wanted_bytes), now_seconds)
         room_bytes = min(seen.reclaimable_bytes, seen.usage_bytes - policy.floor_bytes)
         reclaim_bytes = min(self._round.wanted_bytes, policy.chunk_bytes, room_bytes)
         if reclaim_bytes <= 0:
@@ -241,20 +251,28 @@ class Harvester:
     def _next_round_bytes(self, seen: Observation) -> int:
         """Steer toward half the threshold, by what the last round cost."""
         last_round, policy = self._round, self.policy
+        largest_bytes = max(seen.usage_bytes * LARGEST_ROUND_SHARE, policy.chunk_bytes)
         if last_round is None or policy.rule == "p99":
-            return self._round_bytes
+            return int(min(self._round_bytes, largest_bytes))
         stall_share = last_round.stall_seconds / (seen.at_seconds - last_round.started_seconds)
         if stall_share > policy.threshold / 2:
             self._resize_round(self._round_bytes / 2)
             return 0 if stall_share > policy.threshold else self._round_bytes
         self._hold_coolings //= 2
         is_cold = 4 * last_round.refaulted_bytes < last_round.freed_bytes
-        largest_bytes = max(seen.usage_bytes * LARGEST_ROUND_SHARE, policy.chunk_bytes)
-        if not is_cold:
+        if is_cold:
+            self._proven_round_bytes = max(self._proven_round_bytes, last_round.freed_bytes)
+        else:
             largest_bytes = max(self._round_bytes / 2, policy.chunk_bytes)
         if stall_share < policy.threshold / 4:
             self._resize_round(min(self._round_bytes * 2, largest_bytes))
         return self._round_bytes
+
+    def _affordable_bytes(self, now_seconds: float) -> float:
+        if self.policy.rule == "p99":
+            return math.inf
+        ceiling_bytes = self._bursts.ceiling_bytes(now_seconds, now_seconds - self._first_seconds)
+        return max(ceiling_bytes - self.taken_bytes, 0)
 
     def _resize_round(self, size_bytes: float) -> None:
         self._round_bytes = int(max(size_bytes, self.policy.chunk_bytes * SMALLEST_ROUND_CHUNKS, 1))

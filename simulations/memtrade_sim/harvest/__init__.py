@@ -1,0 +1,1 @@
+"""The harvester beside other control laws, on modelled services."""
