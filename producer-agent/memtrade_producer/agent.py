@@ -1,18 +1,22 @@
-"""`memtrade producer run`: ties the store, the broker and the owner's commands together."""
+"""`memtrade producer run`: ties together the store, the harvester, the broker and the owner."""
 
 import contextlib
+import logging
 import os
-import queue
-import signal
 import time
 from collections.abc import Callable
 
 from memtrade_producer import control
 from memtrade_producer.control import AgentStatus, Order
+from memtrade_producer.harvest.loop import Harvest, harvesting, plan_harvest
+from memtrade_producer.harvest.reports import Event
+from memtrade_producer.journal import Journal
 from memtrade_producer.link import BrokerLink
 from memtrade_producer.settings import ProducerSettings
 from memtrade_producer.state import StateDirectory
 from memtrade_producer.store import StoreManager
+from memtrade_producer.swap import managed_swap
+from memtrade_producer.waiting import Waiter
 from memtrade_protocol.client import BrokerClient
 from memtrade_protocol.models import Producer
 
@@ -20,45 +24,56 @@ TICK_SECONDS = 1.0
 # Keeps a slabd that dies as soon as it starts from costing the owner a core.
 SHORTEST_TICK_SECONDS = 0.05
 
+log = logging.getLogger(__name__)
+
 
 def run(settings: ProducerSettings, on_serving: Callable[[Producer], object]) -> None:
-    """Lend memory until SIGTERM or SIGINT. Call it from the main thread."""
-    # Unlike an Event, this queue may be used from a signal handler. It carries "should we stop?"
-    wakes: queue.SimpleQueue[bool] = queue.SimpleQueue()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: wakes.put(True))
-
-    def wake() -> None:
-        if wakes.empty():
-            wakes.put(False)
-
+    """Lend memory until a signal asks us to stop. Call it from the main thread."""
+    waiter = Waiter()
     broker = BrokerClient(settings.url, settings.token_text)
     with contextlib.ExitStack() as stack:
         state = stack.enter_context(StateDirectory(settings.state_dir))
-        store = StoreManager(settings, wake)
+        journal = stack.enter_context(Journal(state.path, settings.kernel_root))
+        # At boot, the agent may well start before the services do.
+        plan = plan_harvest(settings, must_run=False)
+        stack.enter_context(managed_swap(settings, journal))
+        harvest = stack.enter_context(harvesting(settings, plan, journal, _log, waiter.wake))
+        stack.enter_context(harvest.running())
+        store = StoreManager(settings, waiter.wake, harvest)
         link = BrokerLink(broker, settings, state, store, on_serving)
         link.start()
         stack.callback(link.leave)
         stack.callback(store.close)  # The memory goes back first; the broker may be slow.
-        agent = _Agent(settings, broker.url, store, link)
+        agent = _Agent(settings, broker.url, store, link, harvest)
         stack.enter_context(control.serving(state.path, agent.obey))
-        while link.fatal is None:
-            with contextlib.suppress(queue.Empty):
-                if wakes.get(timeout=TICK_SECONDS):
-                    return
+        while (fatal := link.fatal or harvest.fatal) is None:
+            if waiter.should_stop(TICK_SECONDS):
+                return
             store.tick()
+            for command in harvest.commands:
+                command.poll()  # Or one that has ended would stay a zombie.
             time.sleep(SHORTEST_TICK_SECONDS)
-        raise link.fatal
+        raise fatal
+
+
+def _log(event: Event) -> None:
+    log.log(logging.WARNING if event.event == "warning" else logging.INFO, "%s", event.text)
 
 
 class _Agent:
     def __init__(
-        self, settings: ProducerSettings, broker_url: str, store: StoreManager, link: BrokerLink
+        self,
+        settings: ProducerSettings,
+        broker_url: str,
+        store: StoreManager,
+        link: BrokerLink,
+        harvest: Harvest,
     ) -> None:
         self._settings = settings
         self._broker_url = broker_url
         self._store = store
         self._link = link
+        self._harvest = harvest
 
     def obey(self, order: Order) -> AgentStatus:
         notice = self._settings.notice if order.notice_seconds is None else order.notice_seconds
@@ -94,6 +109,7 @@ class _Agent:
             grants=len(held.grants),
             traffic_bytes_per_second=heartbeat.traffic_bytes_per_second,
             earned_nanousd=producer.earned_nanousd if producer else None,
+            services=self._harvest.statuses,
         )
         if store.drain_deadline_seconds is not None:
             status.state = "draining" if held.held_slabs else "drained"

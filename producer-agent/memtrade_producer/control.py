@@ -10,12 +10,13 @@ from typing import Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
+from memtrade_producer.harvest.reports import HarvesterStatus, ServiceStatus
 from memtrade_producer.settings import MAX_NOTICE_SECONDS
 from memtrade_protocol.errors import MemtradeError
 from memtrade_protocol.settings import describe
 
 SOCKET_NAME = "agent.sock"
-MAX_LINE_BYTES = 64 << 10
+MAX_LINE_BYTES = 1 << 20
 REQUEST_TIMEOUT_SECONDS = 2.0
 REPLY_TIMEOUT_SECONDS = 30.0
 MAX_HOLD_SECONDS = 366 * 86_400
@@ -49,10 +50,14 @@ class AgentStatus(BaseModel):
     grants: int
     traffic_bytes_per_second: int
     earned_nanousd: int | None
+    services: list[ServiceStatus] = []
+
+
+Status = AgentStatus | HarvesterStatus
 
 
 class _Answer(BaseModel):
-    status: AgentStatus | None = None
+    status: Status | None = None
     error: str | None = None
 
 
@@ -66,7 +71,7 @@ def _short_path(state_dir: Path) -> Iterator[str]:
         os.close(directory)
 
 
-def ask(state_dir: Path, order: Order) -> AgentStatus:
+def ask(state_dir: Path, order: Order) -> Status:
     """Give the agent an order, and return its status afterwards."""
     try:
         with socket.socket(socket.AF_UNIX) as connection, _short_path(state_dir) as path:
@@ -89,7 +94,7 @@ def ask(state_dir: Path, order: Order) -> AgentStatus:
 
 
 @contextlib.contextmanager
-def serving(state_dir: Path, obey: Callable[[Order], AgentStatus]) -> Iterator[None]:
+def serving(state_dir: Path, obey: Callable[[Order], Status]) -> Iterator[None]:
     """The caller holds the directory's lock, so a socket already there is a dead agent's."""
     file = state_dir / SOCKET_NAME
     file.unlink(missing_ok=True)
@@ -106,7 +111,7 @@ def serving(state_dir: Path, obey: Callable[[Order], AgentStatus]) -> Iterator[N
             server.shutdown(socket.SHUT_RDWR)
 
 
-def _accept(server: socket.socket, obey: Callable[[Order], AgentStatus]) -> None:
+def _accept(server: socket.socket, obey: Callable[[Order], Status]) -> None:
     while True:
         try:
             connection, _ = server.accept()

@@ -1,4 +1,4 @@
-"""The machine as /proc and /sys show it. The root is a parameter, so that tests can use fake trees."""
+"""The machine as /proc and /sys show it. Tests pass the root of a fake tree."""
 
 import os
 import re
@@ -85,8 +85,10 @@ class Kernel:
         return {pool: level for pool in pools if (level := read[pool.kind](pool.path))}
 
     def has_pressure_data(self) -> bool:
-        """With PSI switched off at boot, the file is there but cannot be read."""
-        return "total=" in read_text(self._proc / "pressure/memory")
+        return self.stall_seconds() is not None
+
+    def stall_seconds(self) -> float | None:
+        return read_stall_seconds(self._proc / "pressure/memory")
 
     def cpu_times(self) -> CpuTimes:
         words = read_text(self._proc / "stat").partition("\n")[0].split()[1:9]
@@ -159,6 +161,12 @@ def read_number(path: Path) -> int | None:
 def read_counters(path: Path) -> dict[str, int]:
     rows = (line.split() for line in read_text(path).splitlines())
     return {row[0].rstrip(":"): int(row[1]) for row in rows if row[1:] and row[1].isdecimal()}
+
+
+def read_stall_seconds(path: Path) -> float | None:
+    """PSI's `some` total. With PSI switched off at boot, the file is there but cannot be read."""
+    stall = re.search(r"^some .*total=(\d+)", read_text(path), re.MULTILINE)
+    return int(stall[1]) / 1e6 if stall else None
 
 
 def _unescape(field: str) -> str:

@@ -8,8 +8,9 @@ from typing import Annotated, ClassVar
 from pydantic import Field, field_validator
 
 from memtrade_producer.addresses import split_address
+from memtrade_producer.harvest.settings import HarvestSettings
+from memtrade_producer.swap.settings import SwapSettings
 from memtrade_protocol.models.common import Name
-from memtrade_protocol.settings import Settings
 from memtrade_protocol.units import SLAB_BYTES, Duration, Rate, Size, format_size
 
 DEFAULT_PORT = 8471
@@ -25,7 +26,7 @@ def _default_state_dir() -> Path:
     return Path(home, "memtrade/producer")
 
 
-class ProducerSettings(Settings):
+class ProducerSettings(SwapSettings, HarvestSettings):
     section: ClassVar[str | None] = "producer"
 
     lend: Annotated[Size, Field(le=MAX_BYTES)] | None = None

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from memtrade_producer.addresses import listen_address
+from memtrade_producer.harvest.loop import Harvest
 from memtrade_producer.kernel import CpuTimes, Kernel
 from memtrade_producer.settings import DEFAULT_PORT, ProducerSettings
 from memtrade_producer.slabd import Slabd, SlabdFailed, StoreStatus, watch_for
@@ -43,7 +44,10 @@ class StoreManager:
     `wake` asks that thread for an early tick. `changed` is set when the broker should hear news.
     """
 
-    def __init__(self, settings: ProducerSettings, wake: Callable[[], object]) -> None:
+    def __init__(
+        self, settings: ProducerSettings, wake: Callable[[], object], harvest: Harvest
+    ) -> None:
+        self._harvest = harvest
         self._settings = settings
         self._wake = wake
         self._kernel = Kernel(settings.kernel_root)
@@ -96,8 +100,10 @@ class StoreManager:
                 if self.slabd.status.staying_slabs > self.lendable_slabs:
                     self._shrink(self._settings.notice)
                 if self.slabd.status.held_slabs > self._supply.slabs:
-                    # The owner needs this much whatever longer notice was given before.
-                    self.slabd.shrink(self._supply.slabs, self._settings.notice)
+                    # The owner needs this much whatever longer notice was given before, and a
+                    # service that is being hurt badly enough for a prefetch needs it now.
+                    notice_seconds = 0 if self._harvest.is_urgent else self._settings.notice
+                    self.slabd.shrink(self._supply.slabs, notice_seconds)
             except SlabdFailed as error:
                 log.error("%s", error)
             self._note_news()
@@ -121,7 +127,8 @@ class StoreManager:
         levels = self._kernel.levels(self._pools)
         status = self.slabd.refresh() if before.held_slabs else before
         resident_bytes = max(_slab_bytes(before), _slab_bytes(status))
-        self.snapshot = Snapshot(now, levels, resident_bytes)
+        withheld_bytes = {pool: self._harvest.withheld_bytes(pool) for pool in levels}
+        self.snapshot = Snapshot(now, levels, resident_bytes, withheld_bytes)
         self._supply = next_supply(self._supply, self.snapshot, self._policy)
         self._note_pressure(status)
         if now - self.load.at_seconds >= LOAD_WINDOW_SECONDS:

@@ -31,6 +31,8 @@ class Snapshot:
     levels: Mapping[Pool, Level]
     resident_bytes: int = 0
     """What our slabs occupy. The kernel counts it as used, but it is part of what we lend."""
+    withheld_bytes: Mapping[Pool, int] = field(default_factory=dict)
+    """Harvested, so the kernel counts it as spare, but not yet cold or wanted back."""
 
     @property
     def capacity_bytes(self) -> int:
@@ -39,7 +41,10 @@ class Snapshot:
     @property
     def idle_bytes(self) -> int:
         """What the owner is not using. It does not change as consumers fill their slabs."""
-        spare_bytes = min(level.spare_bytes for level in self.levels.values())
+        spare_bytes = min(
+            level.spare_bytes - self.withheld_bytes.get(pool, 0)
+            for pool, level in self.levels.items()
+        )
         return min(max(spare_bytes + self.resident_bytes, 0), self.capacity_bytes)
 
 

@@ -1,11 +1,31 @@
 """`memtrade producer`: run the agent, and talk to a running one."""
 
-import logging
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from memtrade_cli.commands.producer_harvest import (
+    BetterOption,
+    CgroupOption,
+    ChunkOption,
+    CommandArgument,
+    CoolingOption,
+    EpochOption,
+    KernelRootOption,
+    MetricOption,
+    RuleOption,
+    SeriesOption,
+    StateDirOption,
+    SwapOption,
+    ThresholdOption,
+    UnitOption,
+    harvest,
+    named_services,
+    option,
+    print_services,
+    start_logging,
+)
 from memtrade_cli.output import (
     ConfigOption,
     JsonOption,
@@ -27,48 +47,51 @@ from memtrade_protocol.units import (
 app = typer.Typer(no_args_is_help=True)
 
 
-def _option(metavar: str, meaning: str) -> Any:
-    return typer.Option(metavar=metavar, help=meaning, show_default=False)
-
-
-StateDirOption = Annotated[
-    Path | None, _option("DIR", "The agent's own. Default: ~/.local/state/memtrade/producer.")
-]
 NoticeOption = Annotated[
     str | None,
-    _option("DURATION", "Time for consumers to move their data; 0 is now. Default: the agent's."),
+    option("DURATION", "Time for consumers to move their data; 0 is now. Default: the agent's."),
 ]
 
 
 @app.command()
 def run(
-    lend: Annotated[str | None, _option("SIZE", "The most to lend. Default: all spare.")] = None,
+    command: CommandArgument = None,
+    lend: Annotated[str | None, option("SIZE", "The most to lend. Default: all spare.")] = None,
     headroom: Annotated[
-        str | None, _option("SIZE", "Kept free for you. Default: a tenth, at least 256MiB.")
+        str | None, option("SIZE", "Kept free for you. Default: a tenth, at least 256MiB.")
     ] = None,
     listen: Annotated[
-        str | None, _option("HOST:PORT", "For consumers; port 0 picks one. Default: 0.0.0.0:8471.")
+        str | None, option("HOST:PORT", "For consumers; port 0 picks one. Default: 0.0.0.0:8471.")
     ] = None,
     advertise: Annotated[
-        str | None, _option("HOST[:PORT]", "Where consumers connect, if not the same.")
+        str | None, option("HOST[:PORT]", "Where consumers connect, if not the same.")
     ] = None,
     bandwidth: Annotated[
-        str | None, _option("RATE", "The cap for all leases together. Default: 100Gbit/s.")
+        str | None, option("RATE", "The cap for all leases together. Default: 100Gbit/s.")
     ] = None,
-    name: Annotated[str | None, _option("TEXT", "Default: the host name.")] = None,
-    zone: Annotated[str | None, _option("TEXT", "Default: the market's own.")] = None,
+    name: Annotated[str | None, option("TEXT", "Default: the host name.")] = None,
+    zone: Annotated[str | None, option("TEXT", "Default: the market's own.")] = None,
     notice: Annotated[
-        str | None, _option("DURATION", "Given to consumers when there is time. Default: 10s.")
+        str | None, option("DURATION", "Given to consumers when there is time. Default: 10s.")
     ] = None,
+    cgroups: CgroupOption = None,
+    units: UnitOption = None,
+    chunk: ChunkOption = None,
+    cooling: CoolingOption = None,
+    epoch: EpochOption = None,
+    rule: RuleOption = None,
+    threshold: ThresholdOption = None,
+    metric: MetricOption = None,
+    series: SeriesOption = None,
+    better: BetterOption = None,
+    swap: SwapOption = None,
     state_dir: StateDirOption = None,
-    kernel_root: Annotated[
-        Path | None, _option("DIR", "Where proc/ and sys/ are. Default: /.")
-    ] = None,
+    kernel_root: KernelRootOption = None,
     url: UrlOption = None,
     token: TokenOption = None,
     config: ConfigOption = None,
 ) -> None:
-    """Lend spare memory until stopped."""
+    """Lend spare memory, and what is idle in the services that you name, until stopped."""
     from memtrade_producer import agent
     from memtrade_producer.settings import ProducerSettings
 
@@ -82,21 +105,32 @@ def run(
         name=name,
         zone=zone,
         notice=notice,
+        services=named_services(
+            cgroups, units, command, metric=metric, series=series, better=better
+        ),
+        chunk=chunk,
+        cooling=cooling,
+        epoch=epoch,
+        rule=rule,
+        threshold=threshold,
+        swap=swap,
         state_dir=state_dir,
         kernel_root=kernel_root,
         url=url,
         token=token,
     )
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("memtrade_producer").setLevel(logging.INFO)
+    start_logging()
     agent.run(settings, lambda it: print(f"producer {it.id} serving on {it.address}", flush=True))
+
+
+app.command()(harvest)
 
 
 @app.command()
 def status(
     state_dir: StateDirOption = None, config: ConfigOption = None, as_json: JsonOption = False
 ) -> None:
-    """Show what the running agent is lending."""
+    """Show what the running agent is lending, and has taken from each service."""
     _order(state_dir, config, as_json, action="status")
 
 
@@ -141,12 +175,15 @@ def _seconds(duration: str | None) -> float | None:
 
 
 def _order(state_dir: Path | None, config: Path | None, as_json: bool, **order: Any) -> None:
-    from memtrade_producer.control import Order, ask
+    from memtrade_producer.control import AgentStatus, Order, ask
     from memtrade_producer.settings import ProducerSettings
 
     found = ask(ProducerSettings.load(config, state_dir=state_dir).state_dir, Order(**order))
     if as_json:
         print_json(found)
+        return
+    if not isinstance(found, AgentStatus):
+        print_services(found.services)
         return
     lending = format_size(found.lendable_slabs * SLAB_BYTES)
     if found.reclaimed_for_seconds:
@@ -168,3 +205,6 @@ def _order(state_dir: Path | None, config: Path | None, as_json: bool, **order: 
         "Processes": f"agent {found.pid}, slabd {found.slabd_pid}",
     }
     print_report(report, title=f"Producer {found.id or '(not registered yet)'}: {found.name}")
+    if found.services:
+        print()
+        print_services(found.services)

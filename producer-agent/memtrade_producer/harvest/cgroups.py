@@ -1,7 +1,6 @@
 """Thin adapters over a memory cgroup's files, for both versions of the interface."""
 
 import os
-import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from memtrade_producer.kernel import (
     PAGE_BYTES,
     read_counters,
     read_number,
+    read_stall_seconds,
     read_text,
 )
 
@@ -94,7 +94,6 @@ class CgroupV2(Cgroup):
     limit_name = "memory.high"
 
     def _reading(self, identity: int, usage_bytes: int, stat: dict[str, int]) -> Reading:
-        stall = re.search(r"^some .*total=(\d+)", read_text(self.path / "memory.pressure"), re.M)
         return Reading(
             identity=identity,
             usage_bytes=usage_bytes,
@@ -103,7 +102,7 @@ class CgroupV2(Cgroup):
             swapped_bytes=read_number(self.path / "memory.swap.current") or 0,
             swap_room_bytes=self._swap_room_bytes(),
             protected_bytes=max(self._protection("memory.min"), self._protection("memory.low")),
-            stall_seconds=int(stall[1]) / 1e6 if stall else None,
+            stall_seconds=read_stall_seconds(self.path / "memory.pressure"),
             refaulted_bytes=_refaulted_bytes(stat),
         )
 

@@ -1,0 +1,70 @@
+"""Asks the kernel to take memory from a cgroup, and measures what that freed."""
+
+import contextlib
+import errno
+from pathlib import Path
+
+from memtrade_producer.harvest import cgroups
+from memtrade_producer.harvest.cgroups import Cgroup
+from memtrade_producer.harvest.worker import Worker
+from memtrade_producer.journal import CgroupLimit, Journal
+from memtrade_producer.kernel import read_number
+
+# The kernel freed less than was asked, was interrupted, or no longer has the cgroup.
+PARTIAL_RESULTS = (errno.EAGAIN, errno.EBUSY, errno.EINTR, errno.ENOENT, errno.ENODEV)
+
+
+class Reclaimer:
+    """For one service. A limit stands only until the kernel has reclaimed down to it.
+
+    Left in place, it would stall a service that grows or, on version 1, get it killed.
+    """
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._lowered_file: Path | None = None
+        self._lifting = Worker("lift")
+
+    def reclaim(self, cgroup: Cgroup, identity: int, size_bytes: int) -> int:
+        """Returns the bytes freed. It blocks for as long as the kernel takes."""
+        before_bytes = cgroup.usage_bytes()
+        if before_bytes is None or cgroup.identity() != identity:
+            return 0
+        try:
+            if file := cgroup.reclaim_file:
+                cgroups.write_control(file, size_bytes)
+            else:
+                self._squeeze(cgroup, before_bytes - size_bytes)
+        except OSError as error:
+            if error.errno not in PARTIAL_RESULTS:
+                raise
+        after_bytes = cgroup.usage_bytes()
+        if after_bytes is None or cgroup.identity() != identity:
+            return 0
+        return max(before_bytes - after_bytes, 0)
+
+    def _squeeze(self, cgroup: Cgroup, limit_bytes: int) -> None:
+        file = cgroup.limit_file
+        standing_bytes = read_number(file)
+        if limit_bytes <= 0 or (standing_bytes is not None and standing_bytes <= limit_bytes):
+            return
+        self._lowered_file = file
+        try:
+            self._journal.set_limit(file, limit_bytes)
+        finally:
+            self._journal.lift_limit(file)
+            self._lowered_file = None
+
+    def lift_soon(self) -> None:
+        """Lift a limit whose write has not returned, or whose lifting failed. It does not wait."""
+        self._lifting.collect()
+        if (file := self._lowered_file) and self._lifting.is_idle:
+            self._lifting.start(lambda: self._lift(file))
+
+    def _lift(self, file: Path) -> int:
+        # The record is kept: version 1 applies a limit only as the blocked write returns.
+        for change in self._journal.changes:
+            if isinstance(change, CgroupLimit) and change.file == file:
+                with contextlib.suppress(OSError):
+                    change.undo()
+        return 0

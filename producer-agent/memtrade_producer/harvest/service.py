@@ -1,0 +1,204 @@
+"""Drives the state machine for one service: reads its cgroup, and carries out each decision."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from memtrade_producer.harvest.cgroups import Cgroup, Reading, open_cgroup
+from memtrade_producer.harvest.machine import Decision, Harvester, HarvestPolicy, Observation
+from memtrade_producer.harvest.metrics import STALE_EPOCHS, Metric
+from memtrade_producer.harvest.reclaim import Reclaimer
+from memtrade_producer.harvest.reports import Event, EventKind, ServiceStatus
+from memtrade_producer.harvest.targets import Target
+from memtrade_producer.harvest.worker import Worker
+from memtrade_protocol.units import MIB, format_size
+
+NO_SWAP = "it cannot swap, so only its file cache can be taken; see `memtrade producer doctor`"
+NO_PRESSURE = "its stall time cannot be read; boot with psi=1"
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """The machine at one epoch."""
+
+    at_seconds: float
+    swap_free_bytes: int
+    stall_seconds: float | None
+    prefetch: Callable[[int], object] | None
+
+
+@dataclass
+class _Evidence:
+    """Totals since the start, which outlast the service's restarts."""
+
+    watched_seconds: float = 0
+    stall_seconds: float | None = None
+    refaulted_bytes: int = 0
+    backoffs: int = 0
+
+    def add(self, last: Observation, seen: Observation) -> None:
+        self.watched_seconds += seen.at_seconds - last.at_seconds
+        self.refaulted_bytes += max(seen.refaulted_bytes - last.refaulted_bytes, 0)
+        if seen.stall_seconds is not None and last.stall_seconds is not None:
+            stalled_seconds = max(seen.stall_seconds - last.stall_seconds, 0)
+            self.stall_seconds = (self.stall_seconds or 0) + stalled_seconds
+
+
+class Service:
+    """One thread steps it. Any may read `status` and `withheld_bytes`. No reclaimer: a dry run."""
+
+    def __init__(
+        self,
+        target: Target,
+        policy: HarvestPolicy,
+        metric: Metric | None,
+        reclaimer: Reclaimer | None,
+        report: Callable[[Event], object],
+    ) -> None:
+        self.target = target
+        self.withheld_bytes = 0
+        self.swapped_bytes = 0
+        self._policy, self._metric, self._reclaimer = policy, metric, reclaimer
+        self._report = report
+        self._reclaiming, self._prefetching = Worker("reclaim"), Worker("prefetch")
+        self._evidence = _Evidence()
+        self._warnings: set[str] = set()
+        self._begin(None)
+        self._publish()
+
+    def _begin(self, identity: int | None) -> None:
+        """A new cgroup is a new service: nothing taken from the last one or learnt of it holds."""
+        self._identity = identity
+        self._machine = Harvester(self._policy)
+        self._decision = Decision("cool", reason="watching" if identity else "not running")
+        self._seen: Observation | None = None
+        self._epochs = self._asked_bytes = self._told_offered_bytes = self.swapped_bytes = 0
+
+    def step(self, around: Surroundings) -> None:
+        cgroup = open_cgroup(self.target.path)
+        # Collected first, so that the reading shows what the reclaim left.
+        outcome = self._reclaiming.collect()
+        reading = cgroup.read() if cgroup else None
+        if (identity := reading.identity if reading else None) != self._identity:
+            self._begin(identity)
+            if reading:
+                self._tell("started", f"watching {format_size(reading.usage_bytes)}")
+        if outcome is not None and self._asked_bytes:
+            self._credit(outcome)
+        self._warn("absent", None if reading else f"waiting for a cgroup at {self.target.path}")
+        if isinstance(failure := self._prefetching.collect(), Exception):
+            self._warn("prefetch", f"cannot prefetch: {failure}")
+        if cgroup and reading:
+            self._decide(self._observe(cgroup, reading, around))
+            self._act(cgroup, reading, around)
+        self._publish()
+
+    def _credit(self, outcome: int | Exception) -> None:
+        asked_bytes, self._asked_bytes = self._asked_bytes, 0
+        if isinstance(outcome, Exception):
+            self._machine.credit(0)
+            self._warn("reclaim", f"cannot reclaim ({outcome}); see `memtrade producer doctor`")
+            return
+        self._machine.credit(outcome)
+        self._warn("reclaim", None)
+        message = f"freed {format_size(outcome)} of the {format_size(asked_bytes)} asked for"
+        self._tell("reclaimed", message, outcome)
+
+    def _observe(self, cgroup: Cgroup, reading: Reading, around: Surroundings) -> Observation:
+        # Version 1 has no stall time for each cgroup, so every stall counts against the service.
+        stall_seconds = around.stall_seconds if cgroup.version == 1 else reading.stall_seconds
+        seen = Observation(
+            at_seconds=around.at_seconds,
+            usage_bytes=reading.usage_bytes,
+            reclaimable_bytes=reading.reclaimable_bytes(around.swap_free_bytes),
+            stall_seconds=stall_seconds,
+            refaulted_bytes=reading.refaulted_bytes,
+            metric=self._metric.score() if self._metric else None,
+        )
+        if self._seen:
+            self._evidence.add(self._seen, seen)
+        self._seen, self.swapped_bytes = seen, reading.swapped_bytes
+        self._epochs += 1
+        can_swap = min(around.swap_free_bytes, reading.swap_room_bytes) > 0
+        self._warn("swap", None if can_swap or not reading.anonymous_bytes else NO_SWAP)
+        self._warn("pressure", NO_PRESSURE if stall_seconds is None else None)
+        if self._metric and self._epochs > STALE_EPOCHS:
+            missing = f"its metric is missing: {self._metric.error or 'no fresh value'}"
+            self._warn("metric", missing if seen.metric is None else None)
+        return seen
+
+    def _decide(self, seen: Observation) -> None:
+        # A rate takes two samples. Harvesting before then would spoil the metric's baseline.
+        if self._metric and seen.metric is None and self._epochs <= STALE_EPOCHS:
+            self._decision = Decision(self._decision.phase, reason=self._decision.reason)
+            return
+        machine, last, backoffs = self._machine, self._decision, self._machine.backoffs
+        self._decision = decision = machine.step(seen)
+        if machine.backoffs > backoffs:
+            self._evidence.backoffs += 1
+            self._tell("backed_off", f"backing off: {decision.reason}")
+        elif decision.phase == "cool" and decision.reason not in (last.reason, "cooling"):
+            self._tell("note", decision.reason)
+        offered_bytes, told_bytes = machine.offered_bytes, self._told_offered_bytes
+        if abs(offered_bytes - told_bytes) >= MIB or bool(offered_bytes) != bool(told_bytes):
+            self._told_offered_bytes = offered_bytes
+            self._tell("offered", f"{format_size(offered_bytes)} is cold", offered_bytes)
+
+    def _act(self, cgroup: Cgroup, reading: Reading, around: Surroundings) -> None:
+        decision, reclaimer, prefetch = self._decision, self._reclaimer, around.prefetch
+        if reclaimer and (decision.phase != "harvest" or self._reclaiming.is_idle):
+            reclaimer.lift_soon()
+        if size_bytes := decision.reclaim_bytes:
+            if reclaimer is None:
+                self._tell("would_reclaim", f"would reclaim {format_size(size_bytes)}", size_bytes)
+            if reclaimer is None or not self._reclaiming.is_idle:
+                self._machine.credit(0)
+                return
+            # Withheld before the write, since what it frees shows as available at once.
+            self._asked_bytes = size_bytes
+            self._publish()
+            self._reclaiming.start(lambda: reclaimer.reclaim(cgroup, reading.identity, size_bytes))
+        if reclaimer and prefetch and decision.prefetch_bytes and self._prefetching.is_idle:
+
+            def job() -> int:
+                prefetch(decision.prefetch_bytes)
+                return decision.prefetch_bytes
+
+            self._prefetching.start(job)
+            wanted = format_size(decision.prefetch_bytes)
+            self._tell("prefetched", f"prefetching {wanted}", decision.prefetch_bytes)
+
+    def stop(self, timeout_seconds: float) -> None:
+        if self._reclaimer:
+            self._reclaimer.lift_soon()
+            self._reclaiming.wait(timeout_seconds)
+        if (outcome := self._reclaiming.collect()) is not None and self._asked_bytes:
+            self._credit(outcome)
+        self._tell("stopped", "stopped")
+
+    def _warn(self, topic: str, message: str | None) -> None:
+        """Said once, until the trouble has passed and come again."""
+        if message is None:
+            self._warnings.discard(topic)
+        elif topic not in self._warnings:
+            self._warnings.add(topic)
+            self._tell("warning", message)
+
+    def _tell(self, kind: EventKind, message: str, size_bytes: int = 0) -> None:
+        self._publish()
+        details = {"event": kind, "message": message, "size_bytes": size_bytes, "time": time.time()}
+        self._report(Event(**self.status.model_dump(), **details))
+
+    def _publish(self) -> None:
+        self.withheld_bytes = self._machine.withheld_bytes + self._asked_bytes
+        self.status = ServiceStatus(
+            name=self.target.name,
+            cgroup=str(self.target.path),
+            phase=self._decision.phase if self._identity else "absent",
+            reason=self._decision.reason,
+            usage_bytes=self._seen.usage_bytes if self._seen else 0,
+            taken_bytes=self._machine.taken_bytes,
+            offered_bytes=self._machine.offered_bytes,
+            metric=self._metric.value() if self._metric else None,
+            **vars(self._evidence),
+        )
