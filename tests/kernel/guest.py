@@ -15,6 +15,7 @@ LAB = ROOT / "infra/lab"
 NEW_KERNEL, OLD_KERNEL = KERNELS = ("6.12", "6.1")
 BOOT_SECONDS = 300
 LIFETIME_SECONDS = 3600
+SLOW_DISK_LIMITS = f"throttling.iops-total=500,throttling.bps-total={32 << 20}"
 KERNEL_TROUBLE = re.compile(
     r"BUG[: ]|WARNING:|Oops|general protection|blocked for more than|detected stall|Bad page"
     r"|Bad swap|allocation failure|Killed process|-error on swap|I/O error|list_\w+ corruption"
@@ -104,7 +105,10 @@ class Job:
 
 
 class Guest:
-    """Root on a real kernel: 1 GiB, two CPUs, a blank /dev/vda and the host's files."""
+    """Root on a real kernel: 1 GiB, two CPUs, the host's files, and two disks.
+
+    /dev/vda has 2 GiB. /dev/vdb has 256 MiB and is throttled to SLOW_DISK_LIMITS.
+    """
 
     def __init__(self, kernel, directory, builds):
         self.kernel = kernel
@@ -122,11 +126,17 @@ class Guest:
             os.mkfifo(pipe.with_suffix(end))
         self._requests = os.open(pipe.with_suffix(".in"), os.O_RDWR | os.O_NONBLOCK)
         port = f"-chardev pipe,id=jobs,path={pipe} -device virtserialport,nr=4,chardev=jobs"
+        with (directory / "slow-disk").open("wb") as disk:
+            disk.truncate(256 << 20)
+        slow_disk = (
+            f"-drive if=none,id=slow,format=raw,cache=unsafe,file={disk.name},{SLOW_DISK_LIMITS}"
+            " -device virtio-blk-pci,drive=slow"
+        )
         command = [LAB / "guest.sh", "--kernel", kernel, "--", "bash", LAB / "serve-jobs.sh"]
         settings = {
             "GUEST_SCRATCH": str(self.scratch),
             "GUEST_TIMEOUT": str(LIFETIME_SECONDS),
-            "GUEST_QEMU_ARGS": port,
+            "GUEST_QEMU_ARGS": f"{port} {slow_disk}",
         }
         with self._console.open("w") as console:
             self._process = subprocess.Popen(
