@@ -23,7 +23,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
-from memtrade_producer.kernel import PAGE_BYTES
+from memtrade_producer.kernel import PAGE_BYTES, read_text
 from memtrade_producer.swap.changes import AnySwapChange, SwapChange, SwapFile, inode_of
 from memtrade_protocol.errors import InvalidInput, MemtradeError
 from memtrade_protocol.text import decode_text
@@ -95,7 +95,7 @@ class Journal:
 
     def __init__(self, state_dir: Path, kernel_root: Path = Path("/")) -> None:
         self._file = state_dir / "journal.json"
-        self._boot_id = _boot_id(kernel_root)
+        self._boot_id = read_text(kernel_root / "proc/sys/kernel/random/boot_id").strip()
         self._lock = threading.RLock()
         self._reported: set[Change] = set()
         self._changes = self._load()
@@ -223,13 +223,6 @@ class Journal:
                 "or choose another --state-dir"
             ) from error
         self._changes = changes
-
-
-def _boot_id(kernel_root: Path) -> str:
-    try:
-        return (kernel_root / "proc/sys/kernel/random/boot_id").read_text().strip()
-    except OSError:
-        return ""
 
 
 def _replace_durably(file: Path, text: str) -> None:

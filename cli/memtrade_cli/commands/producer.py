@@ -26,6 +26,7 @@ from memtrade_cli.commands.producer_harvest import (
     print_services,
     start_logging,
 )
+from memtrade_cli.commands import producer_checks
 from memtrade_cli.output import (
     ConfigOption,
     JsonOption,
@@ -168,6 +169,11 @@ def reclaim(
         notice_seconds=_seconds(notice),
         for_seconds=parse_duration(period),
     )
+
+
+app.command()(producer_checks.doctor)
+app.command()(producer_checks.profile)
+app.command()(producer_checks.undo)
 
 
 def _seconds(duration: str | None) -> float | None:

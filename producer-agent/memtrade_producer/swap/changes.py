@@ -11,14 +11,9 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from memtrade_producer.kernel import read_number, read_text
 from memtrade_producer.swap.state import SwapArea, inspect_swap, why_swapoff_would_not_fit
-from memtrade_producer.swap.system import (
-    TOOL_TIMEOUT_SECONDS,
-    SwapFailed,
-    read_number,
-    read_text,
-    run_tool,
-)
+from memtrade_producer.swap.system import TOOL_TIMEOUT_SECONDS, SwapFailed, run_tool
 from memtrade_protocol.units import MIB
 
 LABEL = "memtrade"
@@ -42,7 +37,7 @@ def signature_of(path: Path) -> dict[str, str]:
 
 def loops_on(file: Path) -> list[Path]:
     backings = Path("/sys/block").glob("loop*/loop/backing_file")
-    return [Path("/dev", it.parts[3]) for it in backings if read_text(it) == str(file)]
+    return [Path("/dev", it.parts[3]) for it in backings if read_text(it) == f"{file}\n"]
 
 
 class SwapChange(BaseModel, frozen=True):
@@ -94,7 +89,7 @@ class FormattedDevice(SwapChange, frozen=True):
         if not self.path.exists() or signature_of(self.path).get("UUID") != self.uuid:
             return
         # O_EXCL fails on a block device that is mounted, held or swapped to.
-        with open(os.open(self.path, os.O_WRONLY | os.O_EXCL), "wb") as device:
+        with os.fdopen(os.open(self.path, os.O_WRONLY | os.O_EXCL), "wb") as device:
             device.write(bytes(BLANK_BYTES))
             device.flush()
             os.fsync(device.fileno())

@@ -41,6 +41,8 @@ def parse_swap(text: str) -> SwapPlan | None:
         raise InvalidInput(f"write {FORMS}, with a full path")
     # Names under /dev/disk/by-path have colons of their own.
     if rest.startswith("/dev/"):
+        if ":" in rest and not rest.startswith("/dev/disk/"):
+            raise InvalidInput("a device is used whole; write silo:DEVICE, with no size")
         return SwapPlan("silo_device", Path(rest))
     path, _, size = rest.rpartition(":")
     if not path:

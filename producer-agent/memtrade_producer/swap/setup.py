@@ -132,7 +132,7 @@ def _device(named: Path, journal: Journal) -> Path:
 def _why_not_blank(device: Path) -> str | None:
     try:
         # The kernel refuses O_EXCL if the device or a partition is mounted, held or swapped to.
-        with open(os.open(device, os.O_RDONLY | os.O_EXCL), "rb") as opened:
+        with os.fdopen(os.open(device, os.O_RDONLY | os.O_EXCL), "rb") as opened:
             start = opened.read(BLANK_BYTES)
     except OSError as error:
         return f"is in use or unreadable ({error.strerror})"
@@ -154,7 +154,7 @@ def _file(plan: SwapPlan, journal: Journal) -> Path:
         raise SwapFailed(f"{path.parent} is itself in memory; name a file on a disk")
     file = SwapFile(path=path, uuid=str(uuid.uuid4()))
     journal.record(file)
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as opened:
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as opened:
         opened.write(_swap_header(plan.size_bytes, uuid.UUID(file.uuid)))
         opened.flush()
         # Swapping into a hole would need memory and disk space just when there is none.

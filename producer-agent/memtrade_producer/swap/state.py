@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from memtrade_producer.kernel import PAGE_BYTES
-from memtrade_producer.swap.system import read_counters, read_number, read_text, unescape
+from memtrade_producer.kernel import PAGE_BYTES, read_counters, read_number, read_text
 from memtrade_protocol.units import MIB, format_size
 
 SwapKind = Literal["silo", "zram", "partition", "file"]
@@ -80,7 +79,7 @@ def inspect_swap(kernel_root: Path = Path("/")) -> SwapState:
 
 
 def _area(root: Path, name: str, form: str, size_kib: str, used_kib: str, rank: str) -> SwapArea:
-    path = Path(unescape(name))
+    path = Path(re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), name))
     device = root / "sys/block" / path.name
     kind: SwapKind = "file" if form == "file" else "partition"
     memory_bytes = 0
@@ -96,7 +95,7 @@ def why_swapoff_would_not_fit(area: SwapArea, kernel_root: Path = Path("/")) -> 
     """swapoff reads every page back, and the OOM killer makes room for those that have none."""
     if not area.used_bytes:
         return None
-    sizes = read_counters(kernel_root / "proc/meminfo")
+    sizes = {name: kib << 10 for name, kib in read_counters(kernel_root / "proc/meminfo").items()}
     reserve_bytes = max(sizes.get("MemTotal", 0) * RESERVE_SHARE, SMALLEST_RESERVE_BYTES)
     # Each page that comes back frees its copy in Silo or zram.
     room_bytes = max(sizes.get("MemAvailable", 0) + area.memory_bytes - reserve_bytes, 0)

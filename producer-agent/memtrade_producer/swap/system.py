@@ -1,11 +1,9 @@
-"""Forgiving reads of kernel files, and the system's own tools run under a deadline."""
+"""Runs the system's own tools, each under a deadline."""
 
 import os
-import re
 import shutil
 import subprocess
 from collections.abc import Collection
-from pathlib import Path
 
 from memtrade_protocol.errors import MemtradeError
 
@@ -20,27 +18,8 @@ class SwapFailed(MemtradeError):
     pass
 
 
-def read_text(path: Path) -> str:
-    """Empty if it cannot be read."""
-    try:
-        return os.fsdecode(path.read_bytes()).strip()
-    except OSError:
-        return ""
-
-
-def read_number(path: Path) -> int | None:
-    text = read_text(path)
-    return int(text) if text.isdecimal() else None
-
-
-def read_counters(path: Path) -> dict[str, int]:
-    """Lines of `name value`. Values in kB come back as bytes."""
-    rows = re.findall(r"(?m)^([^\s:]+):?[ \t]+(\d+)( kB)?$", read_text(path))
-    return {name: int(value) << (10 if unit else 0) for name, value, unit in rows}
-
-
-def unescape(field: str) -> str:
-    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
+def find_tool(name: str) -> str | None:
+    return shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), *ADMIN_DIRECTORIES]))
 
 
 def run_tool(
@@ -49,7 +28,7 @@ def run_tool(
     timeout_seconds: float = TOOL_TIMEOUT_SECONDS,
     good_statuses: Collection[int] = (0,),
 ) -> str:
-    found = shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), *ADMIN_DIRECTORIES]))
+    found = find_tool(name)
     if found is None:
         raise SwapFailed(f"{name} is missing; install {PACKAGES.get(name, 'util-linux')}")
     process = subprocess.Popen(

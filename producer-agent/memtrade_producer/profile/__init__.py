@@ -1,0 +1,1 @@
+"""`memtrade producer profile`: how much memory is idle, found without reclaiming any."""

@@ -1,0 +1,111 @@
+import shutil
+import socket
+
+import pytest
+
+from memtrade_producer.doctor import examine
+from memtrade_producer.settings import ProducerSettings
+from tests.support.commands import Shell
+
+SWAPS = "Filename Type Size Used Priority\n"
+
+
+@pytest.fixture
+def healthy(machine):
+    machine.join_cgroup(2, "/")
+    for name, text in {
+        "proc/sys/kernel/osrelease": "6.12.0",
+        "proc/swaps": f"{SWAPS}/dev/sda2 partition 1048576 0 -2",
+        "proc/self/status": "Uid:\t0\t0\t0\t0\nCapEff:\t000001ffffffffff",
+        "sys/fs/cgroup/cgroup.controllers": "cpu memory",
+        "sys/fs/cgroup/cgroup.subtree_control": "memory",
+        "sys/fs/cgroup/memory.reclaim": "",
+        "sys/block/sda/queue/rotational": 0,
+        "sys/block/sda/sda2/partition": 2,
+        "sys/class/block/.keep": "",
+        "lib/modules/6.12.0/modules.dep": "kernel/zram.ko.xz: a.ko\nupdates/dkms/silo.ko:",
+        "run/systemd/system/.keep": "",
+    }.items():
+        machine.write(name, text)
+    (machine.root / "sys/class/block/sda2").symlink_to("../../block/sda/sda2")
+    return machine
+
+
+def findings(machine, **settings):
+    found = examine(ProducerSettings.load(kernel_root=machine.root, **settings))
+    return {finding.name: finding for finding in found}
+
+
+def test_a_healthy_machine_needs_no_fix_and_no_broker(healthy):
+    found = findings(healthy)
+    assert {(finding.status, finding.fix) for finding in found.values()} == {("ok", None)}
+    assert "broker" not in found
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "name", "words"),
+    [
+        ("sys/fs/cgroup/cgroup.controllers", "cpu", "cgroups", "cgroup_enable=memory"),
+        ("sys/fs/cgroup/cgroup.subtree_control", "", "cgroups", "+memory"),
+        ("proc/swaps", SWAPS, "swap", "zram:SIZE"),
+        ("proc/swaps", f"{SWAPS}/dev/sda2 partition 1048576 1048000 -2", "swap", "too little"),
+        ("sys/block/sda/queue/rotational", 1, "swap", "rotates"),
+        ("lib/modules/6.12.0/modules.dep", "", "Silo", "linux-headers-6.12.0"),
+        ("lib/modules/6.12.0/modules.dep", "", "zram", "modules-extra"),
+        ("proc/self/status", "Uid:\t1000", "privileges", "not root"),
+        ("proc/self/status", "Uid:\t1000", "locked memory", "LimitMEMLOCK"),
+        ("sys/kernel/mm/transparent_hugepage/enabled", "[always] never", "huge pages", "madvise"),
+        ("sys/module/damon_reclaim/parameters/enabled", "Y", "DAMON", "write N"),
+        ("proc/meminfo", "", "memory", "--kernel-root"),
+    ],
+)
+def test_each_lack_comes_with_its_fix(healthy, file, text, name, words):
+    healthy.write(file, text)
+    finding = findings(healthy)[name]
+    assert finding.status != "ok"
+    assert words in f"{finding.detail} {finding.fix}"
+
+
+@pytest.mark.parametrize("is_there", [False, True])
+def test_missing_or_unreadable_pressure_names_the_boot_option(healthy, is_there):
+    shutil.rmtree(healthy.root / "proc/pressure")
+    if is_there:
+        (healthy.root / "proc/pressure/memory").mkdir(parents=True)
+    finding = findings(healthy)["pressure"]
+    assert finding.status == "warning"
+    assert "psi=1" in finding.fix
+
+
+def test_version_1_is_told_which_limit_harvesting_lowers(machine):
+    machine.join_cgroup(1, "/")
+    machine.set_cgroup(1, "", limit=None, used=1)
+    found = findings(machine)
+    assert "version 1" in found["cgroups"].detail
+    assert "memory.limit_in_bytes" in found["memory.reclaim"].detail
+
+
+def test_a_swap_setting_that_cannot_work_is_a_failure(healthy):
+    assert findings(healthy, swap="zram:1GiB")["swap setting"].status == "ok"
+    assert findings(healthy, swap="silo:/dev/absent")["swap setting"].status == "failure"
+
+
+def test_a_configured_broker_that_is_down_fails_the_command(healthy):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        shell = Shell(MEMTRADE_URL=url, MEMTRADE_TOKEN="mt_secret")
+        result = shell.attempt("producer", "doctor", "--kernel-root", healthy.root)
+    assert result.returncode == 1
+    assert "Fix: check MEMTRADE_URL" in result.stdout
+    assert "mt_secret" not in result.stdout
+
+
+def test_the_command_reports_json_and_changes_nothing(machine, tmp_path):
+    def everything():
+        return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
+
+    before, shell = everything(), Shell(XDG_STATE_HOME=str(tmp_path))
+    report = shell.json("producer", "doctor", "--kernel-root", machine.root)
+    assert report["can_run"]
+    assert {it["name"]: it["status"] for it in report["findings"]}["swap"] == "warning"
+    assert everything() == before

@@ -1,0 +1,80 @@
+"""What needs no kernel. tests/kernel/test_swap_setup.py sets up real swap."""
+
+from pathlib import Path
+
+import pytest
+
+from memtrade_producer.journal import Journal
+from memtrade_producer.kernel import PAGE_BYTES
+from memtrade_producer.swap import SwapArea, SwapSettings, inspect_swap, managed_swap, setup
+from memtrade_producer.swap.settings import SwapPlan
+from memtrade_producer.swap.state import why_swapoff_would_not_fit
+from memtrade_producer.swap.system import SwapFailed, run_tool
+from memtrade_protocol.errors import InvalidInput
+from memtrade_protocol.units import GIB, MIB
+
+BY_PATH = "/dev/disk/by-path/pci-0000:00:04.0-nvme-1"
+
+
+@pytest.mark.parametrize(
+    ("text", "plan"),
+    [
+        ("off", None),
+        (" ZRAM: 1.5 GiB", SwapPlan("zram", size_bytes=1536 * MIB)),
+        (f"silo:{BY_PATH}", SwapPlan("silo_device", Path(BY_PATH))),
+        ("silo:/var/a b:c:2g", SwapPlan("silo_file", Path("/var/a b:c"), 2 * GIB)),
+    ],
+)
+def test_the_setting_is_read_as_people_write_it(text, plan):
+    assert SwapSettings.load(swap=text).swap_plan == plan
+
+
+@pytest.mark.parametrize(
+    "text", ["zram", "zram:4", "silo:vda", "silo:/var/swap", "/dev/vda", "silo:/dev/vda:4GiB"]
+)
+def test_an_unclear_setting_is_refused(text):
+    with pytest.raises(InvalidInput, match="bad setting: swap: "):
+        SwapSettings.load(swap=text)
+
+
+def test_nothing_is_set_up_without_the_setting(tmp_path, monkeypatch):
+    monkeypatch.setattr(setup, "_set_up", lambda *_: pytest.fail("it set up swap"))
+    with Journal(tmp_path) as journal, managed_swap(SwapSettings(), journal):
+        assert journal.changes == []
+
+
+def test_swap_is_inspected_and_silo_is_asked_in_pages(machine):
+    assert not inspect_swap(machine.root).prefetch(MIB)
+    machine.write(
+        "proc/swaps",
+        "Filename\t\tType\t\tSize\t\tUsed\t\tPriority\n"
+        "/dev/silo0  partition\t4096\t\t1024\t\t200\n"
+        "/dev/zram0  partition\t2048\t\t1024\t\t100\n"
+        "/my\\040swap  file\t\t1024\t\t0\t\t-2",
+    )
+    machine.write("sys/block/silo0/silo/cached_pages", 10)
+    machine.write("sys/block/zram0/mm_stat", " 9000 2000 3000 0")
+    state = inspect_swap(machine.root)
+    assert [area.kind for area in state.areas] == ["silo", "zram", "file"]
+    assert (state.areas[2].path, state.free_bytes) == (Path("/my swap"), 5 * MIB)
+    assert (state.silo_cached_bytes, state.areas[1].memory_bytes) == (10 * PAGE_BYTES, 3000)
+    assert state.prefetch(2 * PAGE_BYTES + 1)
+    assert (machine.root / "sys/block/silo0/silo/prefetch").read_text() == "3\n"
+
+
+def test_swapoff_must_fit_the_machine_and_each_cgroup(machine):
+    area = SwapArea(Path("/dev/silo0"), "silo", 4 * GIB, GIB, 200)
+    machine.set_memory(free=GIB)
+    assert "holds 1 GiB" in why_swapoff_would_not_fit(area, machine.root)
+    machine.set_memory(free=2 * GIB)
+    machine.set_cgroup(2, "app", limit=GIB, used=768 * MIB)
+    machine.write("sys/fs/cgroup/app/memory.stat", f"anon {768 * MIB}")
+    machine.write("sys/fs/cgroup/app/memory.swap.current", 128 * MIB)
+    assert why_swapoff_would_not_fit(area, machine.root) is None
+    machine.write("sys/fs/cgroup/app/memory.swap.current", 512 * MIB)
+    assert "256 MiB more than fits" in why_swapoff_would_not_fit(area, machine.root)
+
+
+def test_a_tool_that_hangs_is_given_up_on():
+    with pytest.raises(SwapFailed, match="sleep did not finish"):
+        run_tool("sleep", 600, timeout_seconds=0.05)
