@@ -1,0 +1,120 @@
+"""Metric sources, against real files, sockets and a loopback server."""
+
+import contextlib
+import http.server
+import os
+import socket
+import threading
+
+import pytest
+
+from memtrade_producer.harvest import prometheus
+from memtrade_producer.harvest.metrics import open_metric
+from memtrade_producer.harvest.prometheus import Selector, Series
+from memtrade_producer.harvest.settings import ServiceSettings
+from memtrade_protocol.errors import InvalidInput
+from tests.support.consumer import wait_until
+
+PAGE = r"""# TYPE served_total counter
+served_total{{code="200",path="/a,}} \"b\""}} {0} 1700000000000
+served_total{{code="200",path="/c",}} {0}
+served_total{{code="500"}} 7
+served_total_other 1e9
+# TYPE queue gauge
+queue 3.5
+# TYPE wait_seconds histogram
+wait_seconds_sum {1}
+wait_seconds_count {0}
+"""
+
+
+@pytest.mark.parametrize(
+    ("selector", "expected"),
+    [
+        ('served_total{code="200"}', 20),
+        (r'served_total{ path="/a,} \"b\"" }', 10),
+        ('served_total{code="500"}', 0),
+        ("queue", 3.5),
+        ("wait_seconds", 0.25),
+    ],
+)
+def test_counters_give_rates_gauges_values_and_histograms_means(selector, expected):
+    series = Series(Selector.parse(selector))
+    series.update(PAGE.format(100, 1), 10)
+    assert series.update(PAGE.format(120, 6), 12) == expected
+
+
+def test_a_reset_counter_is_missing_for_one_sample():
+    series = Series(Selector.parse("served_total"))
+    counts = enumerate([100, 0, 5])
+    assert [series.update(PAGE.format(count, 0), at) for at, count in counts] == [None, None, 10]
+
+
+def test_a_selector_that_is_not_understood_is_refused():
+    with pytest.raises(InvalidInput, match="is not a series"):
+        Selector.parse('served_total{code=~"2.."}')
+
+
+def opened(source, epoch_seconds=0.1, better="higher", **more):
+    table = ServiceSettings(cgroup="app", metric=str(source), better=better, **more)
+    return contextlib.closing(open_metric(table, epoch_seconds))
+
+
+@pytest.mark.parametrize("content", [b"4", b"\xef\xbb\xbf4\r\n", b"9\n" * 5000 + b"4.0\n\n"])
+def test_a_files_last_line_counts_until_it_is_stale(tmp_path, content):
+    file = tmp_path / "latency"
+
+    def after_rewriting():
+        file.write_bytes(content)
+        return metric.score()
+
+    with opened(file, better="lower") as metric:
+        assert wait_until(after_rewriting) == 0.25
+        wait_until(lambda: metric.score() is None)
+
+
+@pytest.mark.parametrize("content", ["nan", "-1", "inf", "fast", None])
+def test_a_file_with_no_usable_number_is_missing(tmp_path, content):
+    file = tmp_path / "metric"
+    os.mkfifo(file) if content is None else file.write_text(content)
+    with opened(file, epoch_seconds=60) as metric:
+        wait_until(lambda: metric.error)
+        assert metric.score() is None
+
+
+def test_numbers_pushed_to_a_socket_are_averaged(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as crashed:
+        crashed.bind("m.sock")
+    with opened("unix:m.sock", 60) as metric, socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as s:
+        with pytest.raises(InvalidInput, match="cannot listen"):
+            opened("unix:m.sock")
+        for number in (b"10\n", b"30"):
+            s.sendto(number, "m.sock")
+        wait_until(lambda: metric.score() == 20)
+    assert not (tmp_path / "m.sock").exists()
+
+
+def test_an_endpoint_that_fails_or_overflows_is_missing(monkeypatch):
+    monkeypatch.setattr(prometheus, "MAX_PAGE_BYTES", 1000)
+    answer = {}
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(answer.get("status", 200))
+            self.end_headers()
+            self.wfile.write(answer.get("page", b"queue 3\n"))
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        with opened(f"http://127.0.0.1:{server.server_port}/", series="queue") as metric:
+            wait_until(lambda: metric.score() == 3)
+            for change, words in [
+                ({"page": b"other 1\n"}, "no such series"),
+                ({"page": b"queue 3\n" * 200}, "larger"),
+                ({"status": 503}, "503"),
+            ]:
+                answer.update(change)
+                wait_until(lambda words=words: words in (metric.error or ""))
+                assert metric.score() is None
+        server.shutdown()
