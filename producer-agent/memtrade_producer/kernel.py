@@ -87,8 +87,8 @@ class Kernel:
     def has_pressure_data(self) -> bool:
         return self.stall_seconds() is not None
 
-    def stall_seconds(self) -> float | None:
-        return read_stall_seconds(self._proc / "pressure/memory")
+    def stall_seconds(self, resource: Literal["memory", "io"] = "memory") -> float | None:
+        return read_stall_seconds(self._proc / "pressure" / resource)
 
     def cpu_times(self) -> CpuTimes:
         words = read_text(self._proc / "stat").partition("\n")[0].split()[1:9]

@@ -111,6 +111,21 @@ def test_unreadable_pressure_is_not_taken_for_none(start, machine):
     assert "psi=1" in warning
 
 
+@pytest.mark.parametrize("page_in_bytes", [0, 2 * MIB])
+def test_waiting_for_the_disk_is_a_stall_only_while_pages_come_back(start, machine, page_in_bytes):
+    service = FakeService(machine)
+    rig = start(service)
+    rig.step(COOLING_EPOCHS + 4)
+    for epoch in range(5):
+        machine.set_stall(epoch * 400_000, service.path / "io.pressure")
+        service.refaulted += page_in_bytes
+        service.publish()
+        status = rig.step()
+    assert (status.stall_seconds, status.backoffs) == (
+        (pytest.approx(1.6), 1) if page_in_bytes else (0, 0)
+    )
+
+
 def test_a_hung_write_holds_up_nothing_and_its_limit_is_lifted_on_harm(start, machine):
     service, released = FakeService(machine, kind="old_v2"), threading.Event()
 

@@ -38,11 +38,12 @@ def test_cold_memory_is_harvested_and_a_burst_gets_it_back(guest):
         print(f"cold: {cold}\nstall by the kernel's count: {stall_share:.3%}")
         assert before_bytes - usage_bytes(guest, cgroup) >= wanted_bytes
         assert stall_share < 0.01
+        assert cold["stall_seconds"] / cold["watched_seconds"] < 0.01
         limits = guest.output(f"cat {cgroup}/memory.max {cgroup}/memory.high")
         assert limits.split() == ["max", "max"]
 
         program.send_signal(signal.SIGUSR1)
-        guest.wait_until(lambda: usage_bytes(guest, cgroup) > 250 * MIB, timeout=300, interval=1)
+        harvest.wait_for(lambda event: event["time"] > cold["time"] and not event["offered_bytes"])
         last = harvest.stop()
         print(f"after the burst: {last}", harvest.job.stdout)
         assert last["backoffs"] > cold["backoffs"]

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from memtrade_cli.commands import producer_checks
 from memtrade_cli.commands.producer_harvest import (
     BetterOption,
     CgroupOption,
@@ -26,7 +27,6 @@ from memtrade_cli.commands.producer_harvest import (
     print_services,
     start_logging,
 )
-from memtrade_cli.commands import producer_checks
 from memtrade_cli.output import (
     ConfigOption,
     JsonOption,

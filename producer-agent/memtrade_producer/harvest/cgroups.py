@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+from memtrade_producer.harvest.stalls import Pressure
 from memtrade_producer.kernel import (
     NO_LIMIT_BYTES,
     PAGE_BYTES,
@@ -31,8 +32,8 @@ class Reading:
     """How much more the cgroup's own settings let it swap."""
     protected_bytes: int
     """What the owner has promised it through `memory.min` or `memory.low`."""
-    stall_seconds: float | None
-    """A counter of the time in which some task waited for memory. None if it cannot be read."""
+    pressure: Pressure | None
+    """None on version 1, which keeps none for each cgroup."""
     refaulted_bytes: int
 
     def reclaimable_bytes(self, swap_free_bytes: int) -> int:
@@ -42,7 +43,6 @@ class Reading:
 
 
 class Cgroup(ABC):
-    version: ClassVar[int]
     usage_name: ClassVar[str]
     limit_name: ClassVar[str]
     """The limit that reclaims and, when it cannot, does not kill."""
@@ -89,7 +89,6 @@ class Cgroup(ABC):
 
 
 class CgroupV2(Cgroup):
-    version = 2
     usage_name = "memory.current"
     limit_name = "memory.high"
 
@@ -102,7 +101,10 @@ class CgroupV2(Cgroup):
             swapped_bytes=read_number(self.path / "memory.swap.current") or 0,
             swap_room_bytes=self._swap_room_bytes(),
             protected_bytes=max(self._protection("memory.min"), self._protection("memory.low")),
-            stall_seconds=read_stall_seconds(self.path / "memory.pressure"),
+            pressure=Pressure(
+                read_stall_seconds(self.path / "memory.pressure"),
+                read_stall_seconds(self.path / "io.pressure"),
+            ),
             refaulted_bytes=_refaulted_bytes(stat),
         )
 
@@ -124,7 +126,6 @@ class CgroupV2(Cgroup):
 
 
 class CgroupV1(Cgroup):
-    version = 1
     usage_name = "memory.usage_in_bytes"
     limit_name = "memory.limit_in_bytes"
 
@@ -143,7 +144,7 @@ class CgroupV1(Cgroup):
             swapped_bytes=totals.get("swap", 0),
             swap_room_bytes=NO_LIMIT_BYTES if may_swap else 0,
             protected_bytes=0,
-            stall_seconds=None,
+            pressure=None,
             refaulted_bytes=_refaulted_bytes(totals),
         )
 

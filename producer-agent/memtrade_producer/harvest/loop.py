@@ -17,6 +17,7 @@ from memtrade_producer.harvest.reclaim import Reclaimer
 from memtrade_producer.harvest.reports import Event, ServiceStatus
 from memtrade_producer.harvest.service import Service, Surroundings
 from memtrade_producer.harvest.settings import ServiceSettings
+from memtrade_producer.harvest.stalls import Pressure
 from memtrade_producer.harvest.targets import Target
 from memtrade_producer.journal import Journal
 from memtrade_producer.kernel import Kernel, Pool
@@ -82,11 +83,11 @@ class Harvest:
             self._wake()
 
     def step(self, now_seconds: float) -> None:
-        root = self._settings.kernel_root
-        swap = inspect_swap(root)
+        kernel, swap = Kernel(self._settings.kernel_root), inspect_swap(self._settings.kernel_root)
+        pressure = Pressure(kernel.stall_seconds("memory"), kernel.stall_seconds("io"))
         self._silo_bytes = swap.silo_cached_bytes
         prefetch = swap.prefetch if swap.is_silo else None
-        around = Surroundings(now_seconds, swap.free_bytes, Kernel(root).stall_seconds(), prefetch)
+        around = Surroundings(now_seconds, swap.free_bytes, pressure, prefetch)
         for service in self.services:
             service.step(around)
         if any(status.phase in ("recover", "prefetch") for status in self.statuses):

@@ -9,9 +9,10 @@ from memtrade_producer.harvest.machine import Decision, Harvester, HarvestPolicy
 from memtrade_producer.harvest.metrics import STALE_EPOCHS, Metric
 from memtrade_producer.harvest.reclaim import Reclaimer
 from memtrade_producer.harvest.reports import Event, EventKind, ServiceStatus
+from memtrade_producer.harvest.stalls import Pressure, StallClock
 from memtrade_producer.harvest.targets import Target
 from memtrade_producer.harvest.worker import Worker
-from memtrade_protocol.units import MIB, format_size
+from memtrade_protocol.units import format_size
 
 NO_SWAP = "it cannot swap, so only its file cache can be taken; see `memtrade producer doctor`"
 NO_PRESSURE = "its stall time cannot be read; boot with psi=1"
@@ -23,7 +24,7 @@ class Surroundings:
 
     at_seconds: float
     swap_free_bytes: int
-    stall_seconds: float | None
+    pressure: Pressure
     prefetch: Callable[[int], object] | None
 
 
@@ -70,6 +71,7 @@ class Service:
         """A new cgroup is a new service: nothing taken from the last one or learnt of it holds."""
         self._identity = identity
         self._machine = Harvester(self._policy)
+        self._stalls = StallClock()
         self._decision = Decision("cool", reason="watching" if identity else "not running")
         self._seen: Observation | None = None
         self._epochs = self._asked_bytes = self._told_offered_bytes = self.swapped_bytes = 0
@@ -89,7 +91,7 @@ class Service:
         if isinstance(failure := self._prefetching.collect(), Exception):
             self._warn("prefetch", f"cannot prefetch: {failure}")
         if cgroup and reading:
-            self._decide(self._observe(cgroup, reading, around))
+            self._decide(self._observe(reading, around))
             self._act(cgroup, reading, around)
         self._publish()
 
@@ -104,9 +106,11 @@ class Service:
         message = f"freed {format_size(outcome)} of the {format_size(asked_bytes)} asked for"
         self._tell("reclaimed", message, outcome)
 
-    def _observe(self, cgroup: Cgroup, reading: Reading, around: Surroundings) -> Observation:
+    def _observe(self, reading: Reading, around: Surroundings) -> Observation:
         # Version 1 has no stall time for each cgroup, so every stall counts against the service.
-        stall_seconds = around.stall_seconds if cgroup.version == 1 else reading.stall_seconds
+        stall_seconds = self._stalls.advance(
+            reading.pressure or around.pressure, reading.refaulted_bytes
+        )
         seen = Observation(
             at_seconds=around.at_seconds,
             usage_bytes=reading.usage_bytes,
@@ -140,7 +144,8 @@ class Service:
         elif decision.phase == "cool" and decision.reason not in (last.reason, "cooling"):
             self._tell("note", decision.reason)
         offered_bytes, told_bytes = machine.offered_bytes, self._told_offered_bytes
-        if abs(offered_bytes - told_bytes) >= MIB or bool(offered_bytes) != bool(told_bytes):
+        # Pages trickle back all the time, and not each is worth a line.
+        if offered_bytes > told_bytes or offered_bytes < told_bytes * 3 // 4:
             self._told_offered_bytes = offered_bytes
             self._tell("offered", f"{format_size(offered_bytes)} is cold", offered_bytes)
 
