@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.figures import Figure
 from benchmarks.peers import one_producer_market, resident_bytes
-from memtrade_producer.control import Order, ask
+from memtrade_producer.control import AgentStatus, Order, ask
 from memtrade_protocol.client import BrokerClient
 from memtrade_protocol.models import LeaseCreate
 from memtrade_protocol.units import MIB
@@ -27,12 +27,18 @@ def _cpu_seconds(pid: int) -> float:
     return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
 
 
+def _status(state_dir: Path) -> AgentStatus:
+    status = ask(state_dir, Order(action="status"))
+    assert isinstance(status, AgentStatus)
+    return status
+
+
 def measure() -> list[Figure]:
     with one_producer_market() as market, BrokerClient(market.url, market.consumer_token) as broker:
         broker.create_lease(LeaseCreate(slabs=LEASED_SLABS, duration_seconds=3600))
         time.sleep(SETTLE_SECONDS)
         state_dir = market.producers[0].state_dir
-        status = ask(state_dir, Order(action="status"))
+        status = _status(state_dir)
         pids = [status.pid, status.slabd_pid]
         before, started = [_cpu_seconds(pid) for pid in pids], time.monotonic()
         samples = []
@@ -43,7 +49,7 @@ def measure() -> list[Figure]:
         cpu = [
             100 * (_cpu_seconds(pid) - at) / seconds for pid, at in zip(pids, before, strict=True)
         ]
-        assert ask(state_dir, Order(action="status")).leased_slabs == LEASED_SLABS
+        assert _status(state_dir).leased_slabs == LEASED_SLABS
     peak = max(samples, key=sum)
     return [
         Figure(

@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError
+from pydantic_core import PydanticSerializationError
 
 from memtrade_producer.kernel import PAGE_BYTES, read_text
 from memtrade_producer.swap.changes import AnySwapChange, SwapChange, SwapFile, inode_of
@@ -222,6 +223,8 @@ class Journal:
                 f"cannot write {self._file} ({error.strerror}); free some space there, "
                 "or choose another --state-dir"
             ) from error
+        except PydanticSerializationError as error:
+            raise InvalidInput("cannot record a path that is not UTF-8; rename it") from error
         self._changes = changes
 
 

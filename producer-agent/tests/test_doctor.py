@@ -84,6 +84,11 @@ def test_version_1_is_told_which_limit_harvesting_lowers(machine):
     assert "memory.limit_in_bytes" in found["memory.reclaim"].detail
 
 
+def test_silo_is_not_recommended_where_dkms_would_skip_it(healthy):
+    healthy.write("proc/sys/kernel/osrelease", "6.8.0-1015-aws")
+    assert "only for Linux 6.1 and 6.12" in findings(healthy)["Silo"].detail
+
+
 def test_a_swap_setting_that_cannot_work_is_a_failure(healthy):
     assert findings(healthy, swap="zram:1GiB")["swap setting"].status == "ok"
     assert findings(healthy, swap="silo:/dev/absent")["swap setting"].status == "failure"

@@ -1,3 +1,4 @@
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -62,6 +63,13 @@ def test_nothing_is_changed_if_it_cannot_be_recorded(open_journal, high, state):
     with pytest.raises(MemtradeError, match="No space left"):
         journal.set_limit(high, GIB)
     assert (high.read_text(), journal.changes) == ("max\n", [])
+
+
+def test_a_name_that_cannot_be_recorded_is_not_limited(open_journal, high):
+    odd = high.parent.rename(high.parent.with_name(os.fsdecode(b"\xff"))) / high.name
+    with pytest.raises(MemtradeError, match="not UTF-8"):
+        open_journal().set_limit(odd, GIB)
+    assert odd.read_text() == "max\n"
 
 
 def test_a_limit_that_someone_else_changed_is_theirs(open_journal, high):
@@ -160,5 +168,6 @@ def test_undo_waits_for_the_agent_to_be_gone(open_journal, machine, state, high)
         assert "agent is running" in Shell().complaint(*command)
     assert "would undo" in Shell().run(*command, "--dry-run")
     assert high.read_text() == f"{GIB}\n"
-    assert Shell().json(*command) == {"undone": [f"the limit in {high}"], "left": []}
+    misconfigured = Shell(MEMTRADE_LEND="lots")
+    assert misconfigured.json(*command) == {"undone": [f"the limit in {high}"], "left": []}
     assert high.read_text() == "max\n"

@@ -37,6 +37,11 @@ def test_an_unclear_setting_is_refused(text):
         SwapSettings.load(swap=text)
 
 
+def test_silo_cools_as_long_as_the_harvester_unless_told_otherwise():
+    assert SwapSettings.load(cooling="9.5s").silo_cooling_seconds == 10
+    assert SwapSettings.load(cooling="9.5s", silo_cooling="1m").silo_cooling_seconds == 60
+
+
 def test_nothing_is_set_up_without_the_setting(tmp_path, monkeypatch):
     monkeypatch.setattr(setup, "_set_up", lambda *_: pytest.fail("it set up swap"))
     with Journal(tmp_path) as journal, managed_swap(SwapSettings(), journal):

@@ -177,7 +177,15 @@ def undo(
     from memtrade_producer.settings import ProducerSettings
     from memtrade_producer.state import StateDirectory
 
-    settings = ProducerSettings.load(config, state_dir=state_dir, kernel_root=kernel_root)
+    try:
+        settings = ProducerSettings.load(config, state_dir=state_dir, kernel_root=kernel_root)
+    except InvalidInput:
+        if state_dir is None:
+            raise
+        # A mistake in some other setting must not keep a limit in place.
+        settings = ProducerSettings.model_construct(
+            state_dir=state_dir, kernel_root=kernel_root or Path("/")
+        )
     logging.getLogger("memtrade_producer").setLevel(logging.ERROR)  # The report says it all.
     report = UndoReport()
     if settings.state_dir.exists():

@@ -14,6 +14,8 @@ from memtrade_producer.swap.system import find_tool
 from memtrade_protocol.units import SLAB_BYTES, format_size
 
 ADD_SWAP = f"add swap on an SSD, or set swap to {FORMS}"
+# As in silo-kmod/dkms.conf.
+SILO_SERIES = ("6.1", "6.12")
 TOOLS = {
     "zram": ("mkswap", "swapon", "swapoff"),
     "silo_device": ("mkswap", "blkid", "swapon", "swapoff", "rmmod"),
@@ -108,6 +110,9 @@ def silo(settings: ProducerSettings) -> Finding:
         return Finding("Silo", "warning", f"there is no {module}", "correct silo_module")
     if module or _is_installed(root, "silo"):
         return Finding("Silo", "ok", f"at {module}" if module else "installed")
+    if ".".join(kernel_release(root).split(".")[:2]) not in SILO_SERIES:
+        detail = f"optional, and built only for Linux {' and '.join(SILO_SERIES)}"
+        return Finding("Silo", "note", detail, "use zram or plain swap, or one of those kernels")
     needed = [] if find_tool("dkms") else ["dkms"]
     if not os.access(_modules(root) / "build/Makefile", os.F_OK):
         needed.append(f"linux-headers-{kernel_release(root)}")

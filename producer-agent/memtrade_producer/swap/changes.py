@@ -6,6 +6,8 @@ An entry is recorded before its change is made, so each must also cope with a ch
 import contextlib
 import os
 import stat
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
@@ -19,6 +21,7 @@ from memtrade_protocol.units import MIB
 LABEL = "memtrade"
 # A device counts as blank if this much of its start is zero and it has no signature anywhere.
 BLANK_BYTES = MIB
+RELEASE_TIMEOUT_SECONDS = 5.0
 SLOWEST_SWAPOFF_BYTES_PER_SECOND = 2 * MIB
 
 
@@ -40,6 +43,16 @@ def loops_on(file: Path) -> list[Path]:
     return [Path("/dev", it.parts[3]) for it in backings if read_text(it) == f"{file}\n"]
 
 
+def when_released(action: Callable[[], object]) -> object:
+    """udev opens a device for a moment whenever someone else closes it, and so makes it busy."""
+    deadline_seconds = time.monotonic() + RELEASE_TIMEOUT_SECONDS
+    while time.monotonic() < deadline_seconds:
+        with contextlib.suppress(OSError, SwapFailed):
+            return action()
+        time.sleep(0.2)
+    return action()
+
+
 class SwapChange(BaseModel, frozen=True):
     """A layer of the swap stack, which cannot go while a later one stays."""
 
@@ -58,6 +71,9 @@ class SwapFile(SwapChange, frozen=True):
         # The file gets its header in the step that gives it a size.
         if self.path.stat().st_size and signature_of(self.path).get("UUID") != self.uuid:
             return
+        when_released(self._delete)
+
+    def _delete(self) -> None:
         if loops_on(self.path) or any(area.path == self.path for area in inspect_swap().areas):
             raise SwapFailed("it is in use; see losetup --list and swapon --show")
         self.path.unlink()
@@ -109,7 +125,7 @@ class LoadedModule(SwapChange, frozen=True):
         if inode is None or self.inode not in (None, inode):
             return
         if self.name == "silo":
-            run_tool("rmmod", self.name)
+            when_released(lambda: run_tool("rmmod", self.name))
         elif not (self.name == "zram" and any(Path("/sys/block").glob("zram*"))):
             # If others have come to use a stock module, it is theirs now.
             with contextlib.suppress(SwapFailed):
@@ -128,7 +144,8 @@ class ZramDevice(SwapChange, frozen=True):
         device = Path(f"/sys/block/zram{self.number}")
         is_unused = read_number(device / "disksize") == 0
         if is_unused if self.inode is None else inode_of(device) == self.inode:
-            Path("/sys/class/zram-control/hot_remove").write_text(str(self.number))
+            remove = Path("/sys/class/zram-control/hot_remove")
+            when_released(lambda: remove.write_text(str(self.number)))
 
 
 class ActiveSwap(SwapChange, frozen=True):

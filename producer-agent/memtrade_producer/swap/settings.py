@@ -1,15 +1,16 @@
 """The `swap` setting. docs/preparing.md explains each form."""
 
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import Field, field_validator
+from pydantic import field_validator
 
+from memtrade_producer.harvest.settings import Cooling, HarvestSettings
 from memtrade_protocol.errors import InvalidInput
-from memtrade_protocol.settings import Settings
-from memtrade_protocol.units import MIB, Duration, parse_size
+from memtrade_protocol.units import MIB, parse_size
 
 FORMS = "zram:SIZE, silo:DEVICE or silo:FILE:SIZE"
 SMALLEST_BYTES = 16 * MIB
@@ -57,13 +58,18 @@ def _size_bytes(text: str) -> int:
     return size_bytes
 
 
-class SwapSettings(Settings):
+class SwapSettings(HarvestSettings):
     """A base class of the producer's settings."""
 
     swap: str | None = None
     silo_module: Path | None = None
     """silo.ko, if modprobe cannot find it."""
-    silo_cooling: Annotated[Duration, Field(ge=1, le=86_400)] = 300.0
+    silo_cooling: Cooling | None = None
+
+    @property
+    def silo_cooling_seconds(self) -> int:
+        """What Silo holds is not free yet, so by default it holds no longer than we cool."""
+        return math.ceil(self.silo_cooling or self.cooling)
 
     @property
     def swap_plan(self) -> SwapPlan | None:

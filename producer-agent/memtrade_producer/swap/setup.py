@@ -112,7 +112,7 @@ def _silo(plan: SwapPlan, settings: SwapSettings, journal: Journal) -> Path:
     # The header goes straight to the backing store, where it marks that as ours after a power cut.
     backing = _file(plan, journal) if plan.kind == "silo_file" else _device(plan.path, journal)
     load = ("insmod", settings.silo_module) if settings.silo_module else ("modprobe", "silo")
-    cooling_seconds = round(settings.silo_cooling)
+    cooling_seconds = settings.silo_cooling_seconds
     _load(journal, "silo", *load, f"backing={backing}", f"cooling_seconds={cooling_seconds}")
     return _await_device(SILO_DEVICE)
 
