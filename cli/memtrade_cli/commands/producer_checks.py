@@ -141,13 +141,12 @@ def _parse_windows(lists: list[str]) -> list[float]:
 def _print_profile(found: "Profile") -> None:
     ending = "" if found.is_complete else " (ended early)"
     output.print_line(f"Idle memory in {found.scope}{ending}", "bold")
-    columns = ["Untouched for", "Anonymous", "File", "Idle in all", "Would earn a month"]
+    columns = ["Idle for", "Anonymous", "File", "Per month"]
     rows = [
         (
             format_duration(window.window_seconds),
             f"{format_size(window.anonymous_idle_bytes)} of {format_size(window.anonymous_bytes)}",
             f"{format_size(window.file_idle_bytes)} of {format_size(window.file_bytes)}",
-            format_size(window.idle_bytes),
             f"${window.earnings_nanousd_per_month / NANOUSD_PER_USD:,.2f}",
         )
         for window in found.windows
