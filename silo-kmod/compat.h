@@ -3,6 +3,8 @@
 #ifndef SILO_COMPAT_H
 #define SILO_COMPAT_H
 
+#include "silo.h"
+
 #include <linux/blkdev.h>
 #include <linux/file.h>
 #include <linux/shrinker.h>
@@ -86,6 +88,9 @@ static inline struct gendisk *silo_alloc_disk(struct block_device *bdev)
 
 #endif
 
+/* Held pages were already judged cold, so they go faster than other caches. */
+#define SILO_SHRINK_SEEKS	1
+
 typedef unsigned long silo_shrinker_fn(struct shrinker *shrinker, struct shrink_control *sc);
 
 #if LINUX_VERSION_CODE >= KERNEL_VERSION(6, 7, 0)
@@ -98,6 +103,8 @@ static inline struct shrinker *silo_add_shrinker(silo_shrinker_fn *count, silo_s
 		return NULL;
 	shrinker->count_objects = count;
 	shrinker->scan_objects = scan;
+	shrinker->seeks = SILO_SHRINK_SEEKS;
+	shrinker->batch = SILO_RUN_PAGES;
 	shrinker_register(shrinker);
 	return shrinker;
 }
@@ -117,7 +124,8 @@ static inline struct shrinker *silo_add_shrinker(silo_shrinker_fn *count, silo_s
 		return NULL;
 	shrinker->count_objects = count;
 	shrinker->scan_objects = scan;
-	shrinker->seeks = DEFAULT_SEEKS;
+	shrinker->seeks = SILO_SHRINK_SEEKS;
+	shrinker->batch = SILO_RUN_PAGES;
 	if (register_shrinker(shrinker, "silo")) {
 		kfree(shrinker);
 		return NULL;
