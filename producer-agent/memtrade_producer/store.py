@@ -97,12 +97,12 @@ class StoreManager:
                 if not self.slabd.alive:
                     self._restart()
                 self._measure()
+                # A service that is hurt badly enough for a prefetch needs its memory now.
+                notice_seconds = 0 if self._harvest.is_urgent else self._settings.notice
                 if self.slabd.status.staying_slabs > self.lendable_slabs:
-                    self._shrink(self._settings.notice)
+                    self._shrink(notice_seconds)
                 if self.slabd.status.held_slabs > self._supply.slabs:
-                    # The owner needs this much whatever longer notice was given before, and a
-                    # service that is being hurt badly enough for a prefetch needs it now.
-                    notice_seconds = 0 if self._harvest.is_urgent else self._settings.notice
+                    # The owner needs this much whatever longer notice was given before.
                     self.slabd.shrink(self._supply.slabs, notice_seconds)
             except SlabdFailed as error:
                 log.error("%s", error)

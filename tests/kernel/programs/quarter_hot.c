@@ -48,7 +48,7 @@ int main(int argc, char **argv)
 			memory[page * PAGE_WORDS]++;
 			writes[page]++;
 		}
-		usleep(20000);
+		usleep(200000);
 	}
 
 	for (size_t word = 0; word < words; word++) {

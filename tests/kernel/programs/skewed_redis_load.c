@@ -12,6 +12,7 @@
 
 #define VALUE_BYTES 4000
 #define SKEW 1.2
+#define BATCH 100
 
 static volatile sig_atomic_t stopping;
 static FILE *requests, *replies;
@@ -41,11 +42,27 @@ static void expect(const char *text)
 	}
 }
 
-static void get(long key)
+static void set(long first, long count)
 {
-	fprintf(requests, "GET %ld\r\n", key);
-	expect("$");
-	expect(value_of(key));
+	for (long key = first; key < first + count; key++) {
+		char name[24];
+		int length = sprintf(name, "%ld", key);
+
+		fprintf(requests, "*3\r\n$3\r\nSET\r\n$%d\r\n%s\r\n$%d\r\n%s\r\n", length, name,
+			VALUE_BYTES, value_of(key));
+	}
+	while (count--)
+		expect("+OK");
+}
+
+static void get(long first, long count)
+{
+	for (long key = first; key < first + count; key++)
+		fprintf(requests, "GET %ld\r\n", key);
+	for (long key = first; key < first + count; key++) {
+		expect("$");
+		expect(value_of(key));
+	}
 }
 
 static double now(void)
@@ -66,39 +83,36 @@ static long popular_key(long keys)
 
 int main(int argc, char **argv)
 {
+	static char in[1 << 16], out[1 << 16];
 	struct sockaddr_un address = { .sun_family = AF_UNIX };
 	int server = socket(AF_UNIX, SOCK_STREAM, 0);
 
 	if (argc != 3)
 		return 2;
-	long keys = atol(argv[2]);
+	long keys = atol(argv[2]) / BATCH * BATCH;
 
 	snprintf(address.sun_path, sizeof(address.sun_path), "%s", argv[1]);
 	while (connect(server, (struct sockaddr *)&address, sizeof(address)))
 		usleep(100000);
 	requests = fdopen(server, "w");
 	replies = fdopen(dup(server), "r");
+	setvbuf(requests, out, _IOFBF, sizeof(out));
+	setvbuf(replies, in, _IOFBF, sizeof(in));
 	signal(SIGTERM, stop);
-	for (long key = 0; key < keys; key++) {
-		char name[24];
-		int length = sprintf(name, "%ld", key);
-
-		fprintf(requests, "*3\r\n$3\r\nSET\r\n$%d\r\n%s\r\n$%d\r\n%s\r\n", length, name,
-			VALUE_BYTES, value_of(key));
-		expect("+OK");
-	}
+	for (long key = 0; key < keys; key += BATCH)
+		set(key, BATCH);
 	while (!stopping) {
 		double start = now();
 		long reads = 0;
 
 		/* The pause stands for the network, and leaves the harvester a processor. */
 		for (; now() - start < 1; reads++, usleep(2000))
-			get(popular_key(keys));
+			get(popular_key(keys), 1);
 		printf("%.1f\n", reads / (now() - start));
 		fflush(stdout);
 	}
-	for (long key = 0; key < keys; key++)
-		get(key);
+	for (long key = 0; key < keys; key += BATCH)
+		get(key, BATCH);
 	puts("intact");
 	return 0;
 }
