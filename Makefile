@@ -25,6 +25,8 @@ test: setup ## Run the Rust and Python tests; ARGS go to pytest
 
 test-kernel: setup ## Run the tests that need a real kernel, in QEMU; ARGS go to pytest
 	@infra/setup.sh test-servers
+	@# Compiling is slow under emulation, and the guest forgets what it has compiled.
+	python -m compileall -q */memtrade*
 	pytest tests/kernel $(ARGS)
 
 test-install: setup ## Check that a wheel and a git URL each install and run the demo

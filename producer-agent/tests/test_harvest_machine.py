@@ -132,6 +132,24 @@ def test_costly_bursts_lower_how_much_is_taken_until_they_are_forgotten():
     assert script.harvester.taken_bytes > 4 * GIB
 
 
+def test_cache_that_is_replaced_and_never_read_again_does_not_pile_up_as_taken():
+    script = Script(usage=2 * GIB)
+    for _ in range(600):
+        script.usage += 60 * MIB
+        script.run(60, reclaimable=script.usage - GIB)
+    assert script.harvester.taken_bytes <= 2 * GIB
+
+
+@pytest.mark.parametrize(("calm", "epochs", "stall"), [(299, 1, 0.4), (3600, 12, 0.2)])
+def test_stalls_with_nothing_coming_back_do_not_stop_the_harvest(calm, epochs, stall):
+    script = Script()
+    while script.now < DAY // 6:
+        script.run(calm, reclaimable=script.usage - 2 * GIB)
+        assert asked(script.run(epochs, stall=stall)) == []
+    assert script.harvester.offered_bytes >= 6 * GIB
+    assert script.harvester.backoffs == 0
+
+
 @settings(max_examples=60, deadline=None)
 @given(
     st.sampled_from(["default", "p99"]),

@@ -101,6 +101,31 @@ def test_what_cannot_be_swapped_or_is_protected_is_never_asked_for(start, machin
     assert len(rig.warnings) == (barrier != "memory.min")
 
 
+def test_what_an_earlier_run_swapped_out_cools_before_it_is_sold(start, machine):
+    service = FakeService(machine)
+    service.write("memory.swap.current", GIB)
+    rig = start(service, on_write=lambda *_: None)
+    rig.step()
+    assert rig.harvest.withheld_bytes(rig.pool) == GIB
+    rig.step(COOLING_EPOCHS + 1)
+    assert rig.harvest.withheld_bytes(rig.pool) <= 64 * MIB
+
+
+def test_taking_inactive_cache_which_was_spare_already_lowers_no_supply(start, machine):
+    rig = start(FakeService(machine, file=GIB))
+    assert rig.step(4).taken_bytes == 64 * MIB
+    assert rig.harvest.withheld_bytes(rig.pool) == 0
+
+
+def test_a_reclaim_that_hangs_is_reported(start, machine):
+    release = threading.Event()
+    rig = start(FakeService(machine), on_write=lambda *_: release.wait(60))
+    rig.step(40, wait=False)
+    release.set()
+    rig.step()
+    assert ["has not returned" in warning for warning in rig.warnings] == [True]
+
+
 def test_unreadable_pressure_is_not_taken_for_none(start, machine):
     service = FakeService(machine)
     service.break_pressure()

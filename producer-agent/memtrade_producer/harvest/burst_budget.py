@@ -8,6 +8,7 @@ from memtrade_producer.harvest.detectors import Epoch
 
 REMEMBERED_WINDOWS = 4
 MOST_BURSTS = 256
+MOST_SECONDS_PER_BYTE = 0.01 / 4096
 # The rest of the tolerated slowdown pays for the first burst, and the time between bursts.
 SHARE_FOR_BURSTS = 0.7
 
@@ -28,7 +29,9 @@ class BurstBudget:
     def charge(self, epoch: Epoch, *, is_new_burst: bool) -> None:
         if is_new_burst or not self._bursts:
             self._bursts.append(_Burst(epoch.at_seconds))
-        self._bursts[-1].stall_seconds += epoch.stall_seconds or 0
+        # Any more than a spinning disk would take has some other cause.
+        explained_seconds = epoch.refaulted_bytes * MOST_SECONDS_PER_BYTE
+        self._bursts[-1].stall_seconds += min(epoch.stall_seconds or 0, explained_seconds)
         self._bursts[-1].refaulted_bytes += epoch.refaulted_bytes
 
     def ceiling_bytes(self, now_seconds: float, watched_seconds: float) -> float:

@@ -27,6 +27,7 @@ class Reading:
     anonymous_bytes: int
     """What only swap can take, shared memory included. Locked pages are left out."""
     file_bytes: int
+    inactive_file_bytes: int
     swapped_bytes: int
     swap_room_bytes: int
     """How much more the cgroup's own settings let it swap."""
@@ -98,6 +99,7 @@ class CgroupV2(Cgroup):
             usage_bytes=usage_bytes,
             anonymous_bytes=_listed_bytes(stat, "anon"),
             file_bytes=_listed_bytes(stat, "file"),
+            inactive_file_bytes=stat.get("inactive_file", 0),
             swapped_bytes=read_number(self.path / "memory.swap.current") or 0,
             swap_room_bytes=self._swap_room_bytes(),
             protected_bytes=max(self._protection("memory.min"), self._protection("memory.low")),
@@ -141,6 +143,7 @@ class CgroupV1(Cgroup):
             usage_bytes=usage_bytes,
             anonymous_bytes=_listed_bytes(totals, "anon"),
             file_bytes=_listed_bytes(totals, "file"),
+            inactive_file_bytes=stat.get("total_inactive_file", stat.get("inactive_file", 0)),
             swapped_bytes=totals.get("swap", 0),
             swap_room_bytes=NO_LIMIT_BYTES if may_swap else 0,
             protected_bytes=0,

@@ -7,7 +7,7 @@ The agent and the simulator both drive it. docs/harvest-rules.md gives the rules
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from memtrade_producer.harvest import detectors
@@ -63,6 +63,7 @@ class Observation:
     """A running total."""
     metric: float | None = None
     """Higher is better."""
+    swapped_bytes: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +99,8 @@ class Harvester:
         self._is_bursting = False
         self._last: Observation | None = None
         self._first_seconds = 0.0
+        self._peak_bytes = 0
+        self._paged_at_seconds = -math.inf
         self._round: _Round | None = None
         self._round_bytes = policy.chunk_bytes
         # The largest round that stayed cold, which is where to start again after a burst.
@@ -137,6 +140,7 @@ class Harvester:
                 self._round.wanted_bytes = 0
 
     def step(self, seen: Observation) -> Decision:
+        self._peak_bytes = max(self._peak_bytes, seen.usage_bytes)
         if self._last is None:
             self._last, self._first_seconds = seen, seen.at_seconds
             return Decision(self.phase, reason="watching")
@@ -144,6 +148,7 @@ class Harvester:
             return Decision(self.phase, reason=self._reason)
         epoch, self._last = _between(self._last, seen), seen
         from_cold_bytes = self._takings.give_back(epoch.refaulted_bytes)
+        self._takings.cap(max(self._peak_bytes - seen.usage_bytes, seen.swapped_bytes))
         if self._round:
             self._round.refaulted_bytes += epoch.refaulted_bytes
             self._round.stall_seconds += epoch.stall_seconds or 0
@@ -156,6 +161,11 @@ class Harvester:
         return decision
 
     def _judge(self, epoch: Epoch) -> Harm | None:
+        if epoch.refaulted_bytes or self._is_reclaiming:
+            self._paged_at_seconds = epoch.at_seconds
+        if epoch.stall_seconds and epoch.at_seconds - self._paged_at_seconds > 2 * epoch.seconds:
+            # With nothing going or coming back it is not our doing, and waiting would not end it.
+            epoch = replace(epoch, stall_seconds=0)
         harms = [harm for detector in self._detectors if (harm := detector.judge(epoch))]
         if self._has_taken_hot_pages(epoch):
             harms.append(Harm("what was just taken came straight back"))
@@ -169,7 +179,8 @@ class Harvester:
 
     def _back_off(self, harm: Harm, epoch: Epoch, from_cold_bytes: int) -> Decision:
         policy = self.policy
-        if self.phase in ("harvest", "cool"):
+        is_new = self.phase in ("harvest", "cool")
+        if is_new:
             self.backoffs += 1
             self._is_bursting = False
             self._cold_refaulted_bytes = self._prefetched_bytes = 0
@@ -177,8 +188,8 @@ class Harvester:
                 self._hold_coolings = min(self._hold_coolings * 2 or 1, LONGEST_HOLD_COOLINGS)
                 self._resize_round(min(self._round_bytes / 4, policy.chunk_bytes / 2))
         self._round = None
-        hold_seconds = max(self._hold_coolings, 1) * policy.cooling_seconds
-        self._held_until_seconds = epoch.at_seconds + hold_seconds
+        hold_seconds = max(self._hold_coolings * is_new, 1) * policy.cooling_seconds
+        self._held_until_seconds = max(self._held_until_seconds, epoch.at_seconds + hold_seconds)
         self._severe_epochs = self._severe_epochs + 1 if harm.is_severe else 0
         self._cold_refaulted_bytes += from_cold_bytes
         # Our last round coming back is no burst. Memory that had been cold coming back is one.
@@ -187,10 +198,12 @@ class Harvester:
             or self._severe_epochs >= SEVERE_EPOCHS_TO_BURST
         )
         if is_burst:
-            self._bursts.charge(epoch, is_new_burst=not self._is_bursting)
-            self._is_bursting = True
+            if from_cold_bytes or self.taken_bytes:
+                self._bursts.charge(epoch, is_new_burst=not self._is_bursting)
+                self._is_bursting = True
             self._takings.warm_all(epoch.at_seconds)
             self._round_bytes, self._hold_coolings = self._proven_round_bytes, 1
+            self._held_until_seconds = epoch.at_seconds + policy.cooling_seconds
         else:
             self._takings.restart_cooling(epoch.at_seconds)
         reason = f"burst: {harm.reason}" if is_burst else harm.reason
@@ -216,13 +229,18 @@ class Harvester:
         if self._round and self._round.wanted_bytes > 0 and not self._is_calm(self._round, epoch):
             self._round.wanted_bytes = 0
         if self._round is None or self._has_cooled(self._round, now_seconds):
+            if self._is_stalling(epoch):
+                return Decision("cool", reason="it is stalling already")
             wanted_bytes = min(self._next_round_bytes(seen), self._affordable_bytes(now_seconds))
             self._round = _Round(now_seconds, int(wanted_bytes), now_seconds)
         room_bytes = min(seen.reclaimable_bytes, seen.usage_bytes - policy.floor_bytes)
         reclaim_bytes = min(self._round.wanted_bytes, policy.chunk_bytes, room_bytes)
         if reclaim_bytes <= 0:
             self._round.wanted_bytes = 0
-            return Decision("cool", reason="cooling" if room_bytes > 0 else "nothing to reclaim")
+            reason = "cooling" if room_bytes > 0 else "nothing to reclaim"
+            if room_bytes > 0 and not self._affordable_bytes(now_seconds):
+                reason = "its bursts would make more cost too much"
+            return Decision("cool", reason=reason)
         self._round.wanted_bytes -= reclaim_bytes
         self._is_reclaiming = True
         return Decision("harvest", reclaim_bytes, reason="no sign of harm")
@@ -241,8 +259,11 @@ class Harvester:
         return None
 
     def _is_calm(self, this_round: _Round, epoch: Epoch) -> bool:
-        is_stalling = (epoch.stall_seconds or 0) > self.policy.threshold * epoch.seconds
-        return not is_stalling and this_round.refaulted_bytes <= self.policy.chunk_bytes // 8
+        is_returning = this_round.refaulted_bytes > self.policy.chunk_bytes // 8
+        return not (is_returning or self._is_stalling(epoch))
+
+    def _is_stalling(self, epoch: Epoch) -> bool:
+        return (epoch.stall_seconds or 0) > self.policy.threshold * epoch.seconds
 
     def _has_cooled(self, last_round: _Round, now_seconds: float) -> bool:
         waited_seconds = now_seconds - last_round.ended_seconds

@@ -1,6 +1,7 @@
 """Drives the state machine for one service: reads its cgroup, and carries out each decision."""
 
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -15,6 +16,8 @@ from memtrade_producer.harvest.worker import Worker
 from memtrade_protocol.units import format_size
 
 NO_SWAP = "it cannot swap, so only its file cache can be taken; see `memtrade producer doctor`"
+HUNG_RECLAIM_SECONDS = 30
+HUNG_RECLAIM = f"a reclaim has not returned in {HUNG_RECLAIM_SECONDS} s; check the swap device"
 NO_PRESSURE = "its stall time cannot be read; boot with psi=1"
 
 
@@ -74,6 +77,9 @@ class Service:
         self._stalls = StallClock()
         self._decision = Decision("cool", reason="watching" if identity else "not running")
         self._seen: Observation | None = None
+        self._asked_at_seconds, self._asked_inactive_bytes = 0.0, 0
+        # Bytes to withhold beyond (or short of) what the state machine says, and until when.
+        self._corrections: deque[tuple[float, int]] = deque()
         self._epochs = self._asked_bytes = self._told_offered_bytes = self.swapped_bytes = 0
 
     def step(self, around: Surroundings) -> None:
@@ -81,12 +87,23 @@ class Service:
         # Collected first, so that the reading shows what the reclaim left.
         outcome = self._reclaiming.collect()
         reading = cgroup.read() if cgroup else None
-        if (identity := reading.identity if reading else None) != self._identity:
+        cooled_at_seconds = around.at_seconds + self._policy.cooling_seconds
+        # One reading that fails must not wipe out the account of a service that is still there.
+        is_unread = cgroup and not reading and cgroup.identity() == self._identity
+        if not is_unread and (identity := reading.identity if reading else None) != self._identity:
             self._begin(identity)
             if reading:
+                # An earlier run may have swapped it out a moment ago.
+                self._corrections.append((cooled_at_seconds, reading.swapped_bytes))
                 self._tell("started", f"watching {format_size(reading.usage_bytes)}")
         if outcome is not None and self._asked_bytes:
+            if reading and isinstance(outcome, int):
+                # Inactive cache counted as spare before, so withholding it would lower the supply.
+                was_spare_bytes = max(self._asked_inactive_bytes - reading.inactive_file_bytes, 0)
+                self._corrections.append((cooled_at_seconds, -min(was_spare_bytes, outcome)))
             self._credit(outcome)
+        while self._corrections and self._corrections[0][0] < around.at_seconds:
+            self._corrections.popleft()
         self._warn("absent", None if reading else f"waiting for a cgroup at {self.target.path}")
         if isinstance(failure := self._prefetching.collect(), Exception):
             self._warn("prefetch", f"cannot prefetch: {failure}")
@@ -118,6 +135,7 @@ class Service:
             stall_seconds=stall_seconds,
             refaulted_bytes=reading.refaulted_bytes,
             metric=self._metric.score() if self._metric else None,
+            swapped_bytes=reading.swapped_bytes,
         )
         if self._seen:
             self._evidence.add(self._seen, seen)
@@ -151,7 +169,10 @@ class Service:
 
     def _act(self, cgroup: Cgroup, reading: Reading, around: Surroundings) -> None:
         decision, reclaimer, prefetch = self._decision, self._reclaimer, around.prefetch
-        if reclaimer and (decision.phase != "harvest" or self._reclaiming.is_idle):
+        asked_seconds = around.at_seconds - self._asked_at_seconds
+        is_hung = self._asked_bytes > 0 and asked_seconds > HUNG_RECLAIM_SECONDS
+        self._warn("hung", HUNG_RECLAIM if is_hung else None)
+        if reclaimer and (decision.phase != "harvest" or self._reclaiming.is_idle or is_hung):
             reclaimer.lift_soon()
         if size_bytes := decision.reclaim_bytes:
             if reclaimer is None:
@@ -160,7 +181,8 @@ class Service:
                 self._machine.credit(0)
                 return
             # Withheld before the write, since what it frees shows as available at once.
-            self._asked_bytes = size_bytes
+            self._asked_bytes, self._asked_at_seconds = size_bytes, around.at_seconds
+            self._asked_inactive_bytes = reading.inactive_file_bytes
             self._publish()
             self._reclaiming.start(lambda: reclaimer.reclaim(cgroup, reading.identity, size_bytes))
         if reclaimer and prefetch and decision.prefetch_bytes and self._prefetching.is_idle:
@@ -195,7 +217,10 @@ class Service:
         self._report(Event(**self.status.model_dump(), **details))
 
     def _publish(self) -> None:
-        self.withheld_bytes = self._machine.withheld_bytes + self._asked_bytes
+        corrected_bytes = self._machine.withheld_bytes + sum(it for _, it in self._corrections)
+        self.withheld_bytes = max(corrected_bytes, 0) + max(
+            self._asked_bytes - self._asked_inactive_bytes, 0
+        )
         self.status = ServiceStatus(
             name=self.target.name,
             cgroup=str(self.target.path),

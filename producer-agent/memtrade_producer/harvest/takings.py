@@ -29,6 +29,11 @@ class Takings:
         self.cold_bytes -= from_cold_bytes
         return from_cold_bytes
 
+    def cap(self, most_bytes: int) -> None:
+        """Forget what the service has replaced or dropped without a refault, oldest first."""
+        self.cold_bytes = min(self.cold_bytes, max(most_bytes - self.cooling_bytes, 0))
+        self.give_back(max(self.cooling_bytes - most_bytes, 0))
+
     def mature(self, before_seconds: float) -> None:
         while self._parcels and self._parcels[0][0] <= before_seconds:
             _, size_bytes = self._parcels.popleft()
