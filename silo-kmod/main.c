@@ -3,12 +3,15 @@
 #include "silo.h"
 #include "compat.h"
 
+#include <linux/math64.h>
 #include <linux/mm.h>
 #include <linux/module.h>
 #include <linux/oom.h>
 
 /* Bios set aside in each pool, which bounds I/O when nothing can be allocated. */
 #define SILO_RESERVED_BIOS	64
+/* The table gets at most 1/32 of memory, which covers five times as much swap. */
+#define SILO_TABLE_DIVISOR	32
 
 static char *backing;
 module_param(backing, charp, 0444);
@@ -49,6 +52,14 @@ static unsigned long silo_shrink_scan(struct shrinker *shrinker, struct shrink_c
 	return silo_shrink(&silo0, sc->nr_to_scan);
 }
 
+static u32 __init silo_max_slots(void)
+{
+	u64 table_bytes = (u64)(totalram_pages() / SILO_TABLE_DIVISOR) << PAGE_SHIFT;
+
+	return min_t(u64, div_u64(table_bytes, sizeof(struct silo_slot)),
+		     U32_MAX - SILO_NR_STATES);
+}
+
 static int __init silo_attach_backing(struct silo *silo)
 {
 	struct block_device *bdev;
@@ -66,15 +77,18 @@ static int __init silo_attach_backing(struct silo *silo)
 	}
 
 	nr_pages = bdev_nr_sectors(bdev) >> PAGE_SECTORS_SHIFT;
-	if (!nr_pages || nr_pages > U32_MAX - SILO_NR_STATES || bdev_read_only(bdev) ||
-	    bdev_is_zoned(bdev) || bdev_logical_block_size(bdev) > PAGE_SIZE) {
-		pr_err("cannot use %s: name a writable, unzoned device of 1 to 2^32 pages\n",
+	if (!nr_pages || bdev_read_only(bdev) || bdev_is_zoned(bdev) ||
+	    bdev_logical_block_size(bdev) > PAGE_SIZE) {
+		pr_err("cannot use %s: name a writable, unzoned device of at least one page\n",
 		       backing);
 		silo_close_backing(bdev);
 		return -EINVAL;
 	}
 	silo->backing = bdev;
-	silo->nr_slots = nr_pages;
+	silo->nr_slots = min_t(sector_t, nr_pages, silo_max_slots());
+	if (silo->nr_slots < nr_pages)
+		pr_notice("using only %u of the %llu pages of %pg, to keep the table to 1/%d of memory\n",
+			  silo->nr_slots, nr_pages, bdev, SILO_TABLE_DIVISOR);
 	return 0;
 }
 

@@ -14,9 +14,14 @@ int silo_alloc_slots(struct silo *silo)
 	u32 end = silo->nr_slots + SILO_NR_STATES;
 	u32 head;
 
-	silo->slots = vzalloc(array_size(end, sizeof(*silo->slots)));
-	if (!silo->slots)
+	/* Failing to load is better than having a process killed to make room. */
+	silo->slots = __vmalloc(array_size(end, sizeof(*silo->slots)),
+				GFP_KERNEL | __GFP_ZERO | __GFP_RETRY_MAYFAIL | __GFP_NOWARN);
+	if (!silo->slots) {
+		pr_err("no memory for a table of %u pages: free some, or name a smaller device\n",
+		       silo->nr_slots);
 		return -ENOMEM;
+	}
 
 	for (head = silo->nr_slots; head < end; head++) {
 		silo->slots[head].older = head;

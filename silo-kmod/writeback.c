@@ -73,6 +73,7 @@ static void silo_end_writeback(struct bio *bio)
 		WRITE_ONCE(slot->busy, false);
 		if (slot->state != SILO_WRITING)
 			continue;
+		/* A failed page cools afresh, so a bad sector cannot head the list. */
 		if (bio->bi_status)
 			silo_set_state(silo, index, SILO_DIRTY);
 		else if (slot->keep)
@@ -163,6 +164,9 @@ static bool silo_evict_oldest_clean(struct silo *silo, bool only_if_due)
 	found = index < silo->nr_slots && (!only_if_due || silo_is_due(silo, index));
 	if (found)
 		silo_evict(silo, index);
+	/* Memory is short, and a prefetch would read this very page back next. */
+	if (found && !only_if_due)
+		silo->prefetch_pages = 0;
 	spin_unlock_irq(&silo->lock);
 	return found;
 }

@@ -25,7 +25,13 @@ from pydantic import BaseModel, Field, ValidationError
 from pydantic_core import PydanticSerializationError
 
 from memtrade_producer.kernel import PAGE_BYTES, read_text
-from memtrade_producer.swap.changes import AnySwapChange, SwapChange, SwapFile, inode_of
+from memtrade_producer.swap.changes import (
+    AnySwapChange,
+    FormattedDevice,
+    SwapChange,
+    SwapFile,
+    inode_of,
+)
 from memtrade_protocol.errors import InvalidInput, MemtradeError
 from memtrade_protocol.text import decode_text
 
@@ -208,8 +214,8 @@ class Journal:
             ) from error
         if contents.boot_id == self._boot_id:
             return contents.changes
-        # Only files outlive a reboot. The other names may belong to someone else by now.
-        return [change for change in contents.changes if isinstance(change, SwapFile)]
+        # Only what is on disk outlives a reboot, and its UUID shows whether it is still ours.
+        return [it for it in contents.changes if isinstance(it, SwapFile | FormattedDevice)]
 
     def _save(self, changes: list[Change]) -> None:
         contents = _Contents(version=JOURNAL_VERSION, boot_id=self._boot_id, changes=changes)

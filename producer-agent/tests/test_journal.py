@@ -7,7 +7,7 @@ import pytest
 from memtrade_producer import journal as journal_module
 from memtrade_producer.journal import Journal
 from memtrade_producer.state import StateDirectory
-from memtrade_producer.swap.changes import ActiveSwap, LoadedModule, SwapFile
+from memtrade_producer.swap.changes import ActiveSwap, FormattedDevice, LoadedModule, SwapFile
 from memtrade_producer.swap.system import SwapFailed
 from memtrade_protocol.errors import MemtradeError
 from memtrade_protocol.units import GIB, MIB
@@ -102,13 +102,14 @@ def test_a_vanished_cgroup_is_forgotten(open_journal, high):
     assert (journal.undo_all().left, journal.changes) == ([], [])
 
 
-def test_only_files_are_remembered_across_a_reboot(open_journal, machine, high, tmp_path):
+def test_only_what_is_on_disk_outlives_a_reboot(open_journal, machine, high, tmp_path):
     journal, file = open_journal(), SwapFile(path=tmp_path / "swap", uuid="u")
     journal.set_limit(high, GIB)
     journal.record(file)
+    journal.record(header := FormattedDevice(path=tmp_path / "disk", uuid="v"))
     journal.record(LoadedModule(name="silo"))
     machine.write(BOOT_ID, "second")
-    assert open_journal().changes == [file]
+    assert open_journal().changes == [file, header]
 
 
 def test_created_cgroups_go_newest_first_and_existing_ones_stay(open_journal, tmp_path):

@@ -1,6 +1,8 @@
 """What needs no kernel. tests/kernel/test_swap_setup.py sets up real swap."""
 
+import uuid
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -83,3 +85,37 @@ def test_swapoff_must_fit_the_machine_and_each_cgroup(machine):
 def test_a_tool_that_hangs_is_given_up_on():
     with pytest.raises(SwapFailed, match="sleep did not finish"):
         run_tool("sleep", 600, timeout_seconds=0.05)
+
+
+def test_the_header_is_cut_to_the_size_of_the_device_and_keeps_its_identity(tmp_path):
+    device, identity = tmp_path / "silo0", uuid.uuid4()
+    device.write_bytes(setup._swap_header(1024 * GIB, identity))
+    setup._fit_header(device)
+    assert device.read_bytes() == setup._swap_header(device.stat().st_size, identity)
+
+
+@pytest.mark.parametrize("kind", ["btrfs", "zfs", "nfs", "fuseblk", "tmpfs", "overlayfs"])
+def test_a_swap_file_is_refused_on_other_filesystems(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(setup, "run_tool", lambda *_: kind)
+    with pytest.raises(SwapFailed, match=f"is on {kind}"):
+        setup._check_filesystem(tmp_path, MIB)
+
+
+@pytest.mark.parametrize("kind", ["ext2/ext3", "xfs"])
+def test_a_swap_file_leaves_a_twentieth_of_the_filesystem_free(tmp_path, monkeypatch, kind):
+    usage = SimpleNamespace(total=100 * GIB, free=8 * GIB)
+    monkeypatch.setattr(setup, "run_tool", lambda *_: kind)
+    monkeypatch.setattr(setup.shutil, "disk_usage", lambda _: usage)
+    setup._check_filesystem(tmp_path, 3 * GIB)
+    with pytest.raises(SwapFailed, match="can spare 3 GiB"):
+        setup._check_filesystem(tmp_path, 3 * GIB + MIB)
+
+
+def test_a_loop_device_without_direct_io_is_refused(machine, monkeypatch):
+    monkeypatch.setattr(setup, "run_tool", lambda *_: "/dev/loop7")
+    monkeypatch.setattr(setup, "SYS_BLOCK", machine.root / "sys/block")
+    machine.write("sys/block/loop7/loop/dio", 1)
+    assert setup._attach_loop(Path("swap")) == Path("/dev/loop7")
+    machine.write("sys/block/loop7/loop/dio", 0)
+    with pytest.raises(SwapFailed, match="cannot have direct I/O"):
+        setup._attach_loop(Path("swap"))

@@ -88,6 +88,22 @@ def test_prefetch_takes_the_most_recently_evicted_pages(silo):
     assert silo.counters()["prefetched_pages"] == 100
 
 
+def test_a_prefetch_ends_when_the_shrinker_drops_a_prefetched_page(silo):
+    silo.map_disk("linear /dev/vda 0")
+    silo.load(MAPPED_DISK, cooling_seconds=0)
+    silo.shell("""
+        dd if=/dev/zero of=/dev/silo0 bs=1M count=16 oflag=direct status=none
+        await cached_pages 0; tell cooling_seconds 600; tell prefetch 1; await cached_pages 1""")
+    silo.map_disk(STUCK)
+    # A prefetch waits once it has 32 requests in flight, each of up to 32 pages.
+    silo.shell(f"""{IN_FLIGHT}
+        tell prefetch 4096; await_in_flight 32
+        until (($(<{SYSFS}/cached_pages) == 0)); do echo 2 >/proc/sys/vm/drop_caches; done""")
+    silo.map_disk("linear /dev/vda 0")
+    silo.shell("await cached_pages '[1-9]*'; nap 2")
+    assert silo.counters()["prefetched_pages"] <= 1 + 32 * 32
+
+
 def test_a_setting_that_is_not_a_count_is_refused(silo):
     silo.load(cooling_seconds=7, max_cached_pages=9)
     accepted = silo.shell("""

@@ -21,5 +21,6 @@ def test_zram_leaves_no_trace_unless_swapoff_would_not_fit(guest):
 
 
 def test_silo_leaves_no_trace_and_takes_nothing_that_holds_data(guest):
-    said = play(guest, guest.silo_module, "silo_on_a_device", "silo_on_a_file")
+    scenarios = ("silo_on_a_device", "silo_on_a_file", "silo_on_a_huge_device")
+    said = play(guest, guest.silo_module, *scenarios)
     assert "left in place" not in said

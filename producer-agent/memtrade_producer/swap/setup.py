@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from memtrade_producer.kernel import PAGE_BYTES
+from memtrade_producer.kernel import PAGE_BYTES, read_number
 from memtrade_producer.swap.changes import (
     BLANK_BYTES,
     LABEL,
@@ -39,7 +39,14 @@ if TYPE_CHECKING:
 PRIORITY = 200
 DEVICE_TIMEOUT_SECONDS = 30.0
 SILO_DEVICE = Path("/dev/silo0")
+SYS_BLOCK = Path("/sys/block")
 SWAP_MAGIC = b"SWAPSPACE2"
+LAST_PAGE_OFFSET_BYTES = 1028
+# As stat names them; ext4 shares the first. Others may need memory or space to overwrite a block.
+FILESYSTEMS = ("ext2/ext3", "ext2", "xfs")
+KEEP_FREE_SHARE = 0.05
+# Silo sends whole pages, and direct I/O needs sectors no smaller than the disk's.
+LOOP_SECTOR_BYTES = 4096
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +55,7 @@ log = logging.getLogger(__name__)
 def managed_swap(settings: SwapSettings, journal: Journal) -> Iterator[None]:
     """Enter it even with no `swap` setting: it also removes the swap that an earlier run left."""
     plan = settings.swap_plan
-    if not _adopt(plan, journal):
+    if not _adopt(plan, settings, journal):
         left = journal.undo_all(lambda change: isinstance(change, SwapChange)).left
         if plan and left:
             log.warning("%s is not set up while the earlier swap remains", plan)
@@ -61,12 +68,22 @@ def managed_swap(settings: SwapSettings, journal: Journal) -> Iterator[None]:
         journal.undo_all()
 
 
-def _adopt(plan: SwapPlan | None, journal: Journal) -> bool:
+def _adopt(plan: SwapPlan | None, settings: SwapSettings, journal: Journal) -> bool:
     for change in journal.changes:
         if isinstance(change, ActiveSwap) and change.setting == str(plan) and change.area():
             log.info("adopted %s from an earlier run", change)
+            if change.device == SILO_DEVICE:
+                _set_cooling(settings.silo_cooling_seconds)
             return True
     return False
+
+
+def _set_cooling(cooling_seconds: int) -> None:
+    control = SYS_BLOCK / SILO_DEVICE.name / "silo/cooling_seconds"
+    try:
+        control.write_text(f"{cooling_seconds}\n")
+    except OSError as error:
+        log.warning("Silo keeps its cooling period: cannot write %s (%s)", control, error.strerror)
 
 
 def _set_up(plan: SwapPlan, settings: SwapSettings, journal: Journal) -> None:
@@ -74,7 +91,7 @@ def _set_up(plan: SwapPlan, settings: SwapSettings, journal: Journal) -> None:
         raise SwapFailed(f"setting up {plan} needs root; run as root, or drop the swap setting")
     try:
         device = _zram(plan, journal) if plan.kind == "zram" else _silo(plan, settings, journal)
-        inode = Path("/sys/block", device.name).stat().st_ino
+        inode = (SYS_BLOCK / device.name).stat().st_ino
         journal.record(ActiveSwap(device=device, inode=inode, setting=str(plan)))
         run_tool("swapon", "--priority", PRIORITY, device)
     except BaseException as error:
@@ -114,7 +131,24 @@ def _silo(plan: SwapPlan, settings: SwapSettings, journal: Journal) -> Path:
     load = ("insmod", settings.silo_module) if settings.silo_module else ("modprobe", "silo")
     cooling_seconds = settings.silo_cooling_seconds
     _load(journal, "silo", *load, f"backing={backing}", f"cooling_seconds={cooling_seconds}")
-    return _await_device(SILO_DEVICE)
+    _fit_header(_await_device(SILO_DEVICE))
+    return SILO_DEVICE
+
+
+def _fit_header(device: Path) -> None:
+    """Silo uses only the start of a large store, and swapon refuses a header that claims more.
+
+    One field changes in place. mkswap would wipe the header first, and a crash could orphan it.
+    """
+    with device.open("r+b", buffering=0) as opened:
+        size_bytes = opened.seek(0, os.SEEK_END)
+        last_page = struct.pack("=I", size_bytes // PAGE_BYTES - 1)
+        if os.pread(opened.fileno(), len(last_page), LAST_PAGE_OFFSET_BYTES) != last_page:
+            os.pwrite(opened.fileno(), last_page, LAST_PAGE_OFFSET_BYTES)
+            os.fsync(opened.fileno())
+            log.info(
+                "Silo uses only the first %s, to keep its table small", format_size(size_bytes)
+            )
 
 
 def _device(named: Path, journal: Journal) -> Path:
@@ -148,10 +182,7 @@ def _file(plan: SwapPlan, journal: Journal) -> Path:
     path = plan.path.parent.resolve() / plan.path.name
     if os.path.lexists(path):
         raise SwapFailed(f"{path} exists, so it is left alone; name a file that does not")
-    if (free_bytes := shutil.disk_usage(path.parent).free) < plan.size_bytes:
-        raise SwapFailed(f"{path.parent} has {format_size(free_bytes)} free; give a smaller size")
-    if run_tool("stat", "--file-system", "--format=%T", path.parent) in ("tmpfs", "ramfs"):
-        raise SwapFailed(f"{path.parent} is itself in memory; name a file on a disk")
+    _check_filesystem(path.parent, plan.size_bytes)
     file = SwapFile(path=path, uuid=str(uuid.uuid4()))
     journal.record(file)
     with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as opened:
@@ -163,8 +194,32 @@ def _file(plan: SwapPlan, journal: Journal) -> Path:
     if not Path("/sys/module/loop").exists():
         _load(journal, "loop", "modprobe", "loop")
     journal.record(LoopDevice(file=path))
-    # Without direct I/O, evicted pages would only move to the page cache.
-    return Path(run_tool("losetup", "--find", "--show", "--direct-io=on", path))
+    return _attach_loop(path)
+
+
+def _check_filesystem(directory: Path, size_bytes: int) -> None:
+    kind = run_tool("stat", "--file-system", "--format=%T", directory)
+    if kind not in FILESYSTEMS:
+        raise SwapFailed(
+            f"{directory} is on {kind}, which is unsafe to swap through; name a file on ext4 or "
+            "XFS, or a blank device"
+        )
+    usage = shutil.disk_usage(directory)
+    spare_bytes = max(usage.free - int(usage.total * KEEP_FREE_SHARE), 0)
+    if size_bytes > spare_bytes:
+        raise SwapFailed(
+            f"{directory} can spare {format_size(spare_bytes)} and stay {KEEP_FREE_SHARE:.0%} "
+            "free; give a smaller size"
+        )
+
+
+def _attach_loop(file: Path) -> Path:
+    options = ("--direct-io=on", "--sector-size", LOOP_SECTOR_BYTES)
+    loop = Path(run_tool("losetup", "--find", "--show", *options, file))
+    # The kernel may silently do without it, and evicted pages would only move to the page cache.
+    if read_number(SYS_BLOCK / loop.name / "loop/dio") != 1:
+        raise SwapFailed(f"{file} cannot have direct I/O; name another disk's file, or a device")
+    return loop
 
 
 def _swap_header(size_bytes: int, identity: uuid.UUID) -> bytes:

@@ -50,8 +50,8 @@ def no_trace():
 
 
 @contextlib.contextmanager
-def agent(swap, module=MODULE):
-    settings = SwapSettings(swap=swap, silo_module=module, silo_cooling=1)
+def agent(swap, module=MODULE, cooling_seconds=1):
+    settings = SwapSettings(swap=swap, silo_module=module, silo_cooling=cooling_seconds)
     with Journal(STATE) as journal, managed_swap(settings, journal):
         yield journal
 
@@ -144,6 +144,12 @@ def too_full():
 def silo_on_a_device():
     shell("dd if=/dev/zero of=/dev/vda bs=1M count=1 conv=fsync status=none")
     lifecycle("silo:/dev/vda", "silo", records=4)
+    with no_trace():
+        kill_agent("silo:/dev/vda")
+        left = Journal(STATE).changes
+        with agent("silo:/dev/vda", cooling_seconds=7) as journal:
+            assert journal.changes == left
+            assert Path("/sys/block/silo0/silo/cooling_seconds").read_text() == "7\n"
     refused("silo:/dev/vda", "cannot load silo", module="/absent.ko")
     shell("echo precious | dd of=/dev/vda bs=1k seek=9 conv=fsync status=none")
     refused("silo:/dev/vda", "unknown kind")
@@ -152,7 +158,20 @@ def silo_on_a_device():
     shell("wipefs --quiet --all /dev/vda; dd if=/dev/zero of=/dev/vda bs=1M count=1 status=none")
 
 
+def silo_on_a_huge_device():
+    """A sparse file stands for a disk of 1.25 TiB, whose whole table would not fit in memory."""
+    loop = shell("modprobe loop; truncate -s 1280G /run/huge; losetup -f --show /run/huge").strip()
+    memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with no_trace(), holder(), agent(f"silo:{loop}"):
+        assert 5 * memory_bytes < inspect_swap().total_bytes < 6 * memory_bytes
+        swap_out()
+    assert "silo: using only" in shell("dmesg")
+    assert not any(shell(f"head -c 4096 {loop}").encode())
+    shell(f"losetup -d {loop}; rm /run/huge")
+
+
 def silo_on_a_file():
+    refused(f"silo:{DISK}/swap:64MiB", "ext4 or XFS")
     shell("modprobe ext4; mkfs.ext4 -q -F -E nodiscard /dev/vda 128M")
     refused("silo:/dev/vda", "holds ext4")
     shell(f"mount /dev/vda {DISK}; echo precious > {DISK}/taken")
