@@ -1,0 +1,21 @@
+import re
+
+import pytest
+
+from memtrade_protocol.errors import InvalidInput
+from memtrade_sim.report import Plot, Table, check_report_path, write_report
+
+
+def test_a_report_stands_alone_and_shows_names_as_text(tmp_path):
+    name, path = '<script>"$\\bad$"</script>', tmp_path / "report.html"
+    plot = Plot(name, name, name, {name: ([1, 10], [0, 1])}, log_x=True)
+    write_report(path, name, [name], [Table(name, [name], [[name, None]])], [plot])
+    page = path.read_text()
+    assert "<script" not in page
+    assert "&lt;script&gt;" in page
+    assert re.findall(r'(?:src|href)="(\w+):', page) == ["data"]
+
+
+def test_a_missing_folder_is_refused_before_the_run(tmp_path):
+    with pytest.raises(InvalidInput, match="folder that exists"):
+        check_report_path(tmp_path / "missing/report.html")
