@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import IO
 
 from memtrade_protocol.errors import InvalidInput
-from memtrade_sim.trace_files import SAMPLE_BYTES, open_trace, text_encoding
+from memtrade_protocol.files.streams import SAMPLE_BYTES, open_stream, text_encoding
 
 KEY_COLUMNS = ("key", "keys", "cachekey", "anonymizedkey", "objid", "objectid")
 # In Meta's traces one row stands for this many requests.
@@ -59,7 +59,7 @@ class _Unreadable(Exception):
 def open_key_trace(path: Path, key_column: str | None = None) -> Iterator[KeyTrace]:
     """`key_column` is a header, a position from 1, or 0 for the whole line."""
     try:
-        with open_trace(path) as (sample, stream):
+        with open_stream(path) as (sample, stream):
             if encoding := text_encoding(sample):
                 # Escaping keeps two keys apart even if neither decodes.
                 with io.TextIOWrapper(stream, encoding, errors="backslashreplace") as text:

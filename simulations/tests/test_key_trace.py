@@ -6,8 +6,8 @@ import struct
 import pytest
 
 from memtrade_protocol.errors import InvalidInput
+from memtrade_protocol.files.streams import zstd
 from memtrade_sim.key_trace import open_key_trace
-from memtrade_sim.trace_files import zstd
 
 
 @pytest.fixture

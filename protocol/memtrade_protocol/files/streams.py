@@ -1,4 +1,4 @@
-"""Opens a trace whatever its name says: compression and encoding are told from the content."""
+"""Opens a file whatever its name says: compression and encoding are told from the content."""
 
 import bz2
 import codecs
@@ -7,6 +7,8 @@ import io
 import lzma
 import re
 import sys
+import tarfile
+import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,13 +33,24 @@ _DECOMPRESSORS: list[tuple[bytes, Any]] = [
     (rb"\xfd7zXZ\x00", lzma),
     (rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", zstd),
 ]
-_NOT_TRACES = [
-    (rb"PK\x03\x04", "a zip archive or a spreadsheet; unpack it, or save it as CSV"),
+ZIP_SIGNATURE = rb"PK\x03\x04"
+TAR_SIGNATURE = rb"(?s).{257}ustar"
+_OTHER_KINDS = [
+    (ZIP_SIGNATURE, "a zip archive or a spreadsheet; unpack it, or save it as CSV"),
     (rb"\xd0\xcf\x11\xe0", "a spreadsheet; save it as CSV"),
-    (rb".{257}ustar", "a tar archive; unpack it and name one file"),
-    (rb"PAR1|SQLite format", "a database file; export its keys as CSV"),
-    (rb"\x89PNG|%PDF-|\x7fELF|\xff\xd8\xff[\xe0\xe1]", "not a trace; name a file of keys"),
+    (TAR_SIGNATURE, "a tar archive; unpack it and name one file"),
+    (rb"PAR1|SQLite format", "a database file; export it as CSV"),
+    (rb"\x89PNG|%PDF-|\x7fELF|\xff\xd8\xff[\xe0\xe1]", "not a trace; name a file of data"),
 ]
+_DAMAGE = (
+    OSError,
+    EOFError,
+    zlib.error,
+    lzma.LZMAError,
+    zstd.ZstdError,
+    tarfile.TarError,
+    zipfile.BadZipFile,
+)
 _NOT_TEXT = re.compile("[\x00-\x08\x0e-\x19\x1b-\x1f\ufffd]")
 
 
@@ -62,24 +75,38 @@ def _sampled(stream: IO[bytes]) -> tuple[bytes, IO[bytes]]:
     return sample, cast(IO[bytes], io.BufferedReader(_Rewound(sample, stream)))
 
 
+def decompressed(file: IO[bytes]) -> tuple[bytes, IO[bytes]]:
+    """The first bytes of the decompressed content, and a stream of all of it."""
+    sample, stream = _sampled(file)
+    for signature, module in _DECOMPRESSORS:
+        if re.match(signature, sample):
+            return _sampled(module.open(stream, "rb"))
+    return sample, stream
+
+
+def refuse_other_kinds(sample: bytes, name: object) -> None:
+    for signature, complaint in _OTHER_KINDS:
+        if re.match(signature, sample):
+            raise InvalidInput(f"{name} is {complaint}")
+
+
 @contextmanager
-def open_trace(path: Path) -> Iterator[tuple[bytes, IO[bytes]]]:
-    """Yield the first bytes of the decompressed content, and a stream of all of it."""
+def explaining_damage(name: object) -> Iterator[None]:
     try:
-        with path.open("rb") as file:
-            sample, stream = _sampled(file)
-            for signature, module in _DECOMPRESSORS:
-                if re.match(signature, sample):
-                    sample, stream = _sampled(module.open(stream, "rb"))
-                    break
-            for signature, complaint in _NOT_TRACES:
-                if re.match(signature, sample, re.DOTALL):
-                    raise InvalidInput(f"{path} is {complaint}")
-            yield sample, stream
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+        yield
+    except _DAMAGE as error:
         if reason := getattr(error, "strerror", None):
-            raise InvalidInput(f"cannot read {path}: {reason}") from error
-        raise InvalidInput(f"{path} is cut short or damaged ({error}); fetch it again") from error
+            raise InvalidInput(f"cannot read {name}: {reason}") from error
+        raise InvalidInput(f"{name} is cut short or damaged ({error}); fetch it again") from error
+
+
+@contextmanager
+def open_stream(path: Path) -> Iterator[tuple[bytes, IO[bytes]]]:
+    """Open a single file as `decompressed` does."""
+    with explaining_damage(path), path.open("rb") as file:
+        sample, stream = decompressed(file)
+        refuse_other_kinds(sample, path)
+        yield sample, stream
 
 
 def text_encoding(sample: bytes) -> str | None:

@@ -1,0 +1,12 @@
+"""Reads users' data files however they were packed and saved.
+
+>>> for source in open_sources(Path("export.tar.gz")):
+...     table = read_table(source.text(), source.name)
+...     print(table.times("time"), table.numbers("used"))
+"""
+
+from memtrade_protocol.files.sources import Source, natural_order, open_sources
+from memtrade_protocol.files.table import Table, read_table
+from memtrade_protocol.files.times import parse_times
+
+__all__ = ["Source", "Table", "natural_order", "open_sources", "parse_times", "read_table"]
