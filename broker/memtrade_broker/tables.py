@@ -3,6 +3,7 @@
 import json
 import secrets
 import time
+from dataclasses import astuple
 from typing import Any, ClassVar
 
 from sqlalchemy import (
@@ -24,6 +25,7 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
 from memtrade_broker.forecast.supply import SupplyHistory
 from memtrade_broker.ledger.meter import Meter, Slab
+from memtrade_broker.producers.reputation import TrackRecord
 from memtrade_protocol.models import LeaseState, ProducerState, Role
 
 # SQLite only counts upward by itself in a column that is declared INTEGER.
@@ -61,6 +63,19 @@ class HistoryText(TypeDecorator[SupplyHistory]):
         return SupplyHistory(first_seen_us, tuple(map(tuple, lows)))
 
 
+class TrackRecordText(TypeDecorator[TrackRecord]):
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: TrackRecord | None, dialect: Dialect) -> str:
+        assert value is not None
+        return json.dumps(astuple(value))
+
+    def process_result_value(self, value: Any, dialect: Dialect) -> TrackRecord:
+        at_us, kept, revoked, reports = json.loads(value)
+        return TrackRecord(at_us, kept, revoked, tuple(map(tuple, reports)))
+
+
 class Table(DeclarativeBase):
     metadata = MetaData(
         naming_convention={
@@ -79,6 +94,7 @@ class Table(DeclarativeBase):
         ProducerState: String,
         Meter: MeterText,
         SupplyHistory: HistoryText,
+        TrackRecord: TrackRecordText,
     }
 
 
@@ -159,8 +175,7 @@ class ProducerRow(Table):
     # What its grants add up to.
     leased_slabs: Mapped[int] = mapped_column(default=0)
     reserved_bandwidth: Mapped[int] = mapped_column(default=0)
-    kept_slabs: Mapped[int] = mapped_column(default=0)
-    revoked_slabs: Mapped[int] = mapped_column(default=0)
+    track_record: Mapped[TrackRecord] = mapped_column(default=TrackRecord())
     earned_nanousd: Mapped[int] = mapped_column(default=0)
 
     # Its offer, derived from the above for the indexes. With nothing to sell it has no zone here.

@@ -4,10 +4,10 @@ import secrets
 from collections.abc import Collection
 from typing import Literal
 
-from memtrade_broker.clock import seconds_until, to_us
+from memtrade_broker.clock import SECOND_US, seconds_until, to_us
 from memtrade_broker.events import service as events
 from memtrade_broker.ledger import service as ledger
-from memtrade_broker.ledger.meter import MILLION, Meter
+from memtrade_broker.ledger.meter import MILLION, Meter, Slab
 from memtrade_broker.market import Transaction
 from memtrade_broker.producers import offers
 from memtrade_broker.tables import GrantRow, LeaseRow, ProducerRow, new_id
@@ -25,7 +25,6 @@ Reason = Literal[
     "producer_restarted",
 ]
 _AS_AGREED = ("released", "expired", "resized")
-# A consumer's word alone neither raises nor lowers a reputation.
 _REPORTED = ("unreachable", "corrupt")
 # A live producer may be late with one heartbeat, but hardly by a whole interval.
 SILENT_INTERVALS = 2
@@ -65,12 +64,8 @@ def end_slabs(
     if not ending:
         return
     producer = tx.producer(grant.producer_id)
-    if reason in _AS_AGREED:
-        producer.kept_slabs += sum(slab.acknowledged and slab.ends_us is None for slab in ending)
-        producer.revoked_slabs += sum(slab.ends_us is not None for slab in ending)
-    elif reason not in _REPORTED:
-        producer.revoked_slabs += len(ending)
     until_us = min(until_us, lease.expires_us, _alive_until_us(tx, producer))
+    _judge(tx, lease, producer, ending, reason, until_us)
     _store(tx, lease, grant, grant.meter.end(slab_ids, until_us))
     ledger.pay_for_delivery(tx, lease, grant)
 
@@ -89,6 +84,17 @@ def end_slabs(
 
 def end(tx: Transaction, lease: LeaseRow, grant: GrantRow, reason: Reason, until_us: int) -> None:
     end_slabs(tx, lease, grant, {slab.id for slab in grant.meter.slabs}, reason, until_us)
+
+
+def settle(tx: Transaction, lease: LeaseRow, grant: GrantRow, certain_us: int) -> None:
+    """Pay for the running slabs, and count their time toward the producer's reputation."""
+    producer = tx.producer(grant.producer_id)
+    through_us = min(certain_us, producer.last_heartbeat_us or 0)
+    kept_us = sum(slab.unbilled_us(through_us) for slab in grant.meter.slabs)
+    producer.track_record = producer.track_record.add(tx.now_us, kept_us / SECOND_US)
+    offers.refresh(producer)
+    grant.meter = grant.meter.accrue(through_us)
+    ledger.pay_for_delivery(tx, lease, grant)
 
 
 def revise(tx: Transaction, lease: LeaseRow, grant: GrantRow, meter: Meter) -> None:
@@ -119,6 +125,30 @@ def avoided_producers(lease: LeaseRow, now_us: int) -> set[str]:
     """Those that are taking slabs back from the lease, or lately failed it."""
     revoking = {g.producer_id for g in lease.grants if len(g.meter.standing) < len(g.meter.slabs)}
     return revoking | {name for name, end_us in lease.avoided_until_us.items() if end_us > now_us}
+
+
+def _judge(
+    tx: Transaction,
+    lease: LeaseRow,
+    producer: ProducerRow,
+    ending: list[Slab],
+    reason: Reason,
+    until_us: int,
+) -> None:
+    """Time delivered counts for the producer, and the rest of a term cut short against it."""
+    kept_us = revoked_us = reported_us = 0
+    for slab in ending:
+        kept_us += slab.unbilled_us(until_us)
+        if reason not in _AS_AGREED + _REPORTED:
+            revoked_us += max(lease.expires_us - slab.billable_until(until_us), 0)
+        elif slab.ends_us is not None:
+            revoked_us += max(lease.expires_us - slab.ends_us, 0)
+        elif reason in _REPORTED:
+            reported_us += max(lease.expires_us - tx.now_us, 0)
+    record = producer.track_record.add(tx.now_us, kept_us / SECOND_US, revoked_us / SECOND_US)
+    if reported_us:
+        record = record.report(tx.now_us, lease.account_id, reported_us / SECOND_US)
+    producer.track_record = record
 
 
 def _alive_until_us(tx: Transaction, producer: ProducerRow) -> int:

@@ -151,9 +151,7 @@ def _settle(tx: Transaction, lease: LeaseRow) -> None:
     """Pay only for time that no late revocation and no lost producer can take back."""
     certain_us = tx.now_us - to_us(tx.settings.heartbeat_timeout)
     for grant in lease.grants:
-        heard_us = tx.producer(grant.producer_id).last_heartbeat_us or 0
-        grant.meter = grant.meter.accrue(min(certain_us, heard_us))
-        ledger.pay_for_delivery(tx, lease, grant)
+        grants.settle(tx, lease, grant, certain_us)
     lease.settled_us = tx.now_us
 
 

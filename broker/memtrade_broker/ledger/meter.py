@@ -48,6 +48,10 @@ class Slab(NamedTuple):
             time_us = min(time_us, self.missing_since_us)
         return max(self.since_us, self.earlier_end_us(time_us))
 
+    def unbilled_us(self, time_us: int) -> int:
+        """How long it has been delivered since it was last paid for."""
+        return self.billable_until(time_us) - self.since_us if self.acknowledged else 0
+
     def ending(self, ends_us: int) -> Self:
         return self._replace(ends_us=self.earlier_end_us(ends_us))
 

@@ -5,7 +5,6 @@ from sqlalchemy import select
 from memtrade_broker.errors import Invalid
 from memtrade_broker.leases import placement
 from memtrade_broker.market import Transaction
-from memtrade_broker.producers.reputation import reputation
 from memtrade_broker.tables import ProducerRow
 from memtrade_protocol.models import ANY_ZONE, ProducerState
 
@@ -20,7 +19,8 @@ def refresh(producer: ProducerRow) -> None:
         availability=producer.sellable_slabs / max(producer.lendable_slabs, 1),
         spare_bandwidth_bytes_per_second=max(producer.bandwidth - busy_bandwidth, 0),
         cpu_idle=producer.cpu_idle,
-        reputation=reputation(producer.kept_slabs, producer.revoked_slabs),
+        # Rounded, or decay would rewrite two indexes with every heartbeat.
+        reputation=round(producer.track_record.reputation(producer.heard_us), 4),
     )
     producer.selling_zone = producer.zone if offer.free_slabs else None
     producer.free_slabs = offer.free_slabs
