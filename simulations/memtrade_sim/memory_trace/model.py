@@ -1,0 +1,77 @@
+"""What every trace becomes: each machine's free share of memory on a 5-minute grid."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from memtrade_protocol.units import GIB, format_size
+
+STEP_SECONDS = 300
+DAY_SECONDS = 86_400
+STEPS_PER_DAY = DAY_SECONDS // STEP_SECONDS
+# For traces that give only shares. It scales totals and changes no share.
+ASSUMED_CAPACITY_BYTES = 64 * GIB
+GENERATED = "generated"
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True, eq=False)
+class Machine:
+    name: str
+    capacity_bytes: int
+    # A multiple of STEP_SECONDS: Unix time, or time from the start of a trace that has no dates.
+    start_seconds: float
+    # The lowest sample of each step, and NaN in a gap. The first and last steps are never gaps.
+    free_share: Floats
+
+    @property
+    def end_seconds(self) -> float:
+        return self.start_seconds + len(self.free_share) * STEP_SECONDS
+
+
+@dataclass(frozen=True)
+class MemoryTrace:
+    format: str
+    machines: list[Machine]
+    # Rows left out, by reason.
+    dropped: dict[str, int] = field(default_factory=dict)
+    # What was assumed, corrected or skipped.
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def start_seconds(self) -> float:
+        return min(it.start_seconds for it in self.machines)
+
+    @property
+    def days(self) -> float:
+        return (max(it.end_seconds for it in self.machines) - self.start_seconds) / DAY_SECONDS
+
+    def describe(self) -> list[str]:
+        capacity = format_size(sum(it.capacity_bytes for it in self.machines))
+        size = f"{counted(len(self.machines), 'machine')} with {capacity} over {self.days:.3g} days"
+        if self.format == GENERATED:
+            return [f"No trace given, so this is a generated one: {size}"]
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in self.dropped.items())
+        dropped = f"Dropped {counted(sum(self.dropped.values()), 'row')}: {reasons}"
+        return [f"{self.format}: {size}", *([dropped] if self.dropped else []), *self.notes]
+
+
+@dataclass(frozen=True)
+class TraceOptions:
+    """Each field is the flag of the same name; docs/traces.md explains them."""
+
+    days: float | None = None
+    machines: int | None = None
+    complete: bool = False
+    capacity_bytes: int | None = None
+    # From a role (time, machine, used, free or capacity) to a header or a position from 1.
+    columns: Mapping[str, str] = field(default_factory=dict)
+    unit: str | None = None
+    day_first: bool | None = None
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
