@@ -1,13 +1,13 @@
 """Chooses and fits a machine's ARIMA model, and applies it as a linear filter."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from memtrade_broker.forecast.outlook import Model
+from memtrade_broker.forecast.outlook import DAY_STEPS, Model
 
 Shares = NDArray[np.float64]
 
@@ -15,36 +15,36 @@ ORDERS = ((1, 0, 0), (3, 0, 0), (12, 0, 0), (1, 0, 1), (1, 1, 0), (3, 1, 0), (0,
 FILTER_STEPS = 48
 """How far back a forecast looks. A finite filter gives the same answer wherever history starts."""
 TUNING_HORIZON_STEPS = 12
-FEWEST_STEPS = 4 * TUNING_HORIZON_STEPS
+TUNING_STEPS = 3 * DAY_STEPS
+FEWEST_STEPS = 2 * FILTER_STEPS
 CONSTANT_SHARE = 1e-9
 
 
 def tune_model(filled: Shares) -> Model:
     """The order whose fit to the older three quarters best predicts the newest quarter."""
+    gaps = np.flatnonzero(np.isnan(filled))
+    filled = filled[gaps[-1] + 1 if len(gaps) else 0 :][-TUNING_STEPS:]
     split = len(filled) * 3 // 4
     if len(filled) < FEWEST_STEPS or np.ptp(filled[:split]) < CONSTANT_SHARE:
         return Model()
-    coming = sliding_window_view(filled[split + 1 :], min(TUNING_HORIZON_STEPS, split // 4))
+    coming = sliding_window_view(filled[split + 1 :], TUNING_HORIZON_STEPS)
 
     def error(model: Model) -> float:
-        paths = forecast_paths(filled, model, coming.shape[1])[split : split + len(coming)]
-        return float(np.mean((paths - coming) ** 2))
+        paths = forecast_paths(filled, model, range(1, TUNING_HORIZON_STEPS + 1))
+        return float(np.mean((paths[split : split + len(coming)] - coming) ** 2))
 
     return min([Model(), *_fits(filled[:split])], key=error)
 
 
-def forecast_paths(filled: Shares, model: Model, horizon_steps: int) -> Shares:
-    """Row t is the forecast of the steps after t, from the steps up to t."""
-    padded = np.pad(filled - model.mean_share, (FILTER_STEPS - 1, 0), mode="edge")
-    windows = np.ascontiguousarray(sliding_window_view(padded, FILTER_STEPS))
+def forecast_paths(filled: Shares, model: Model, ahead_steps: Sequence[int]) -> Shares:
+    """Row t forecasts each of `ahead_steps` after t, or is NaN without enough steps up to t."""
+    padded = np.r_[np.full(FILTER_STEPS - 1, np.nan), filled - model.mean_share]
     one_step = _one_step_weights(model)
-    weights = np.zeros((FILTER_STEPS + horizon_steps, FILTER_STEPS))
-    weights[:FILTER_STEPS] = np.eye(FILTER_STEPS)
-    for ahead in range(horizon_steps):
+    weights = np.eye(FILTER_STEPS + max(ahead_steps), FILTER_STEPS)
+    for ahead in range(max(ahead_steps)):
         weights[FILTER_STEPS + ahead] = one_step @ weights[ahead : ahead + FILTER_STEPS]
-    # einsum stays on one thread, where BLAS would start a pool in every worker.
-    paths: Shares = np.einsum("tl,hl->th", windows, weights[FILTER_STEPS:])
-    return paths + model.mean_share
+    paths = [np.correlate(padded, weights[FILTER_STEPS - 1 + ahead]) for ahead in ahead_steps]
+    return np.array(paths).T + model.mean_share
 
 
 def _one_step_weights(model: Model) -> Shares:

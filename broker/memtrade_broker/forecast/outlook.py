@@ -8,7 +8,13 @@ from typing import Any, Self
 
 STEP_SECONDS = 300
 DAY_STEPS = 86_400 // STEP_SECONDS
-HISTORY_STEPS = 7 * DAY_STEPS
+CALIBRATION_STEPS = 5 * DAY_STEPS
+"""How far back offers are replayed and compared with what happened."""
+LOOKBACK_STEPS = 7 * DAY_STEPS
+"""How far back each of those offers looks."""
+CARRY_STEPS = DAY_STEPS
+"""How long the last report stands in for missing ones."""
+HISTORY_STEPS = CALIBRATION_STEPS + LOOKBACK_STEPS + CARRY_STEPS
 """Older history changes no forecast, and need not be kept."""
 
 HORIZONS_STEPS = (1, 2, 3, 6, 12, 24, 48, 72, 144, 288)
@@ -42,6 +48,8 @@ class Outlook:
     latest_share: float
     bounds: tuple[tuple[float, ...], ...]
     """A row for each horizon and one for longer leases; a column for each risk."""
+    blends: tuple[tuple[float, ...], ...] = ()
+    """The weight of each signal, for each horizon. Tuned with the model."""
 
     def bound_share(self, horizon_seconds: float, risk: float, recent_free_share: float) -> float:
         """The share of memory to sell for a lease that starts now.
@@ -65,4 +73,5 @@ class Outlook:
         if model is not None:
             ar, ma = tuple(model["ar"]), tuple(model["ma"])
             model = Model(ar, model["differences"], ma, model["mean_share"])
-        return cls(model, stored["latest_share"], tuple(map(tuple, stored["bounds"])))
+        bounds, blends = (tuple(map(tuple, stored[name])) for name in ("bounds", "blends"))
+        return cls(model, stored["latest_share"], bounds, blends)
