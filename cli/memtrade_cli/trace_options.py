@@ -1,5 +1,6 @@
 """The flags that every simulation on a memory trace takes."""
 
+import re
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -35,7 +36,7 @@ MachinesOption = Annotated[
 CompleteOption = Annotated[
     bool,
     typer.Option(
-        "--complete", help="Use only machines that span the whole trace.", rich_help_panel=PANEL
+        "--complete", help="Use only machines with samples on every day.", rich_help_panel=PANEL
     ),
 ]
 CapacityOption = Annotated[
@@ -94,9 +95,14 @@ def load_trace(
         raise InvalidInput(f"--machines cannot be {machines}; give 1 or more")
     if path is None:
         if capacity or column or unit or dates:
-            raise InvalidInput("--capacity, --column, --unit and --dates describe a trace; name one")
+            raise InvalidInput(
+                "--capacity, --column, --unit and --dates describe a trace; name one"
+            )
         return generated_memory_trace(machines or default_machines, days or default_days, seed)
-    capacity_bytes = None if capacity is None else parse_size(capacity)
+    capacity_bytes = None
+    if capacity is not None:
+        # As in the trace, where GB means GiB: 32 GB used of --capacity 64GB must be half.
+        capacity_bytes = parse_size(re.sub(r"(?i)(?<=[kmgt])b$", "iB", capacity.strip()))
     if capacity_bytes is not None and capacity_bytes < MIB:
         raise InvalidInput(f"--capacity {capacity} is under 1 MiB; give it a unit, as in 64GiB")
     pairs = (each.partition("=") for each in column or [])

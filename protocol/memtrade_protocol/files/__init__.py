@@ -7,6 +7,14 @@
 
 from memtrade_protocol.files.sources import Source, natural_order, open_sources
 from memtrade_protocol.files.table import Table, read_table
-from memtrade_protocol.files.times import parse_times
+from memtrade_protocol.files.times import AmbiguousDates, parse_times
 
-__all__ = ["Source", "Table", "natural_order", "open_sources", "parse_times", "read_table"]
+__all__ = [
+    "AmbiguousDates",
+    "Source",
+    "Table",
+    "natural_order",
+    "open_sources",
+    "parse_times",
+    "read_table",
+]

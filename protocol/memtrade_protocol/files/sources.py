@@ -4,7 +4,7 @@ import io
 import re
 import tarfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -64,20 +64,29 @@ def natural_order(name: str) -> tuple[list[str | int], str]:
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
 
 
-def open_sources(path: Path | str) -> Iterator[Source]:
-    """Hidden files, read-me files and licences inside a folder or archive are left out."""
+def open_sources(
+    path: Path | str, progress: Callable[[int, int], object] | None = None
+) -> Iterator[Source]:
+    """Hidden files, read-me files and licences inside a folder or archive are left out.
+
+    `progress` is told the stored bytes read so far, and their total.
+    """
     path = Path(path)
     files = [path]
     with streams.explaining_damage(path):
         if path.is_dir():
             names = (it.relative_to(path).as_posix() for it in path.rglob("*") if it.is_file())
             files = [path / it for it in sorted(names, key=natural_order) if _is_data(it)]
-    found = False
-    for file in files:
+        sizes = [file.stat().st_size for file in files]
+    found, done, total = False, 0, sum(sizes)
+    for file, size in zip(files, sizes, strict=True):
         with streams.explaining_damage(file), file.open("rb") as stream:
             for source in _unpack(str(file), stream, 0):
                 found = True
                 yield source
+                if progress and stream.seekable():
+                    progress(done + stream.tell(), total)
+        done += size
     if not found:
         raise InvalidInput(f"{path} holds no data files; name a file, or a folder that has some")
 

@@ -44,15 +44,15 @@ class Table:
 
     def numbers(self, column: Column) -> list[float | None]:
         """Units and currency signs are left off: '45%' is 45."""
-        return parse_numbers(self.cells(column), self._where(column), lambda: self._decimal_mark)
+        return parse_numbers(self.cells(column), self.where(column), lambda: self.decimal_mark)
 
     def times(self, column: Column, day_first: bool | None = None) -> list[float | None]:
         """Unix seconds, or seconds as written if they count from the start of a trace."""
         cells = self.cells(column)
-        return parse_times(cells, self._where(column), day_first, lambda: self._decimal_mark)
+        return parse_times(cells, self.where(column), day_first, lambda: self.decimal_mark)
 
     @cached_property
-    def _decimal_mark(self) -> str | None:
+    def decimal_mark(self) -> str | None:
         sample = self.rows[:: max(1, len(self.rows) // SAMPLE_ROWS)]
         mark = decimal_mark(split_quantity(cell)[0] for row in sample for cell in row)
         return mark or ("." if self.separator == "," else None)
@@ -65,7 +65,7 @@ class Table:
         label = column + 1 if isinstance(column, int) else repr(column)
         raise InvalidInput(f"{self.name} has no column {label}; check its header")
 
-    def _where(self, column: Column) -> str:
+    def where(self, column: Column) -> str:
         index = self._index(column)
         return f"{self.name}, column {repr(self.header[index]) if self.header else index + 1}"
 

@@ -89,13 +89,15 @@ def _dates(cells: list[str], where: str, day_first: bool | None) -> list[float |
     days = {it // DAY_SECONDS for it in known[0]}
     if len(known[0]) > len(days) > 1 and min(spans) < len(days) * DAY_SECONDS < max(spans):
         return by_day if spans[0] < spans[1] else by_month
-    raise AmbiguousDates(
-        f"{where}: {example} may have the day or the month first; write dates as 2025-04-03"
-    )
+    raise AmbiguousDates(f"{where}: {example} may have the day or the month first")
 
 
 class AmbiguousDates(InvalidInput):
     """Both orders of day and month fit; `day_first` settles it."""
+
+    def __init__(self, doubt: str) -> None:
+        super().__init__(f"{doubt}; write dates as 2025-04-03")
+        self.doubt = doubt
 
 
 def _moment(cell: str, day_first: bool) -> float | None:

@@ -6,6 +6,7 @@ from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.units import GIB
 from memtrade_sim.memory_trace.model import (
     GENERATED,
+    MAX_STEPS_IN_ALL,
     STEPS_PER_DAY,
     Floats,
     Machine,
@@ -15,8 +16,6 @@ from memtrade_sim.memory_trace.model import (
 # Monday 6 January 2025, so that weekends fall where the calendar has them.
 START_SECONDS = 1_736_121_600.0
 SIZES_GIB = (8, 16, 16, 32, 32, 32, 64, 64, 128, 256)
-# 4 GB of samples.
-MAX_STEPS_IN_ALL = 500_000_000
 # Noise fades over about half an hour.
 _NOISE_ECHO = 0.85 ** np.arange(24)
 

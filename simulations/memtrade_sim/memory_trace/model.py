@@ -13,6 +13,8 @@ DAY_SECONDS = 86_400
 STEPS_PER_DAY = DAY_SECONDS // STEP_SECONDS
 # For traces that give only shares. It scales totals and changes no share.
 ASSUMED_CAPACITY_BYTES = 64 * GIB
+# 4 GB of samples.
+MAX_STEPS_IN_ALL = 500_000_000
 GENERATED = "generated"
 
 Floats = NDArray[np.float64]

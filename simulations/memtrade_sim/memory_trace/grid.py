@@ -1,0 +1,120 @@
+"""Selects machines and days, and puts their samples on the 5-minute grid."""
+
+import math
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from memtrade_protocol.errors import InvalidInput
+from memtrade_protocol.files import natural_order
+from memtrade_sim.memory_trace.model import (
+    DAY_SECONDS,
+    MAX_STEPS_IN_ALL,
+    STEP_SECONDS,
+    STEPS_PER_DAY,
+    Machine,
+    counted,
+)
+from memtrade_sim.memory_trace.readings import Readings
+from memtrade_sim.memory_trace.shares import Samples
+
+# Samples beyond such a silence are strays, unless they are many and within a year of the rest.
+SILENCE_DAYS = 31
+STRAY_SHARE = 0.1
+MAX_DISTANCE_DAYS = 366
+# The year 2286. Beyond it, a time is garbage even if it is the only one.
+MAX_SECONDS = 1e10
+
+
+def on_grid(samples: list[Samples], readings: Readings) -> list[Machine]:
+    options = readings.options
+    samples = _without_strays(_merged(samples), readings)
+    if not samples:
+        return []
+    start = min(it.seconds.min() for it in samples) // STEP_SECONDS * STEP_SECONDS
+    if options.complete:
+        samples = _complete(samples, start, readings)
+    if options.days is not None:
+        end = start + options.days * DAY_SECONDS
+        samples = _nonempty([_only(it, it.seconds < end) for it in samples])
+    samples = sorted(samples, key=lambda it: natural_order(it.name))[: options.machines]
+    if sum(np.ptp(it.seconds) for it in samples) > MAX_STEPS_IN_ALL * STEP_SECONDS:
+        raise InvalidInput("the trace is too large to hold; take a part with --days or --machines")
+    return [_machine(it, readings) for it in samples]
+
+
+def _merged(samples: list[Samples]) -> list[Samples]:
+    """A machine comes in several pieces if its files differ in their columns."""
+    pieces = defaultdict(list)
+    for it in samples:
+        pieces[it.name].append(it)
+    return [
+        replace(
+            parts[0],
+            seconds=np.concatenate([it.seconds for it in parts]),
+            free_share=np.concatenate([it.free_share for it in parts]),
+        )
+        for parts in pieces.values()
+    ]
+
+
+def _only(samples: Samples, kept: NDArray[np.bool_]) -> Samples:
+    return replace(samples, seconds=samples.seconds[kept], free_share=samples.free_share[kept])
+
+
+def _nonempty(samples: list[Samples]) -> list[Samples]:
+    return [it for it in samples if len(it.seconds)]
+
+
+def _without_strays(samples: list[Samples], readings: Readings) -> list[Samples]:
+    """One row from 1970 or 9999 must not stretch the grid over decades."""
+    rows = sum(len(it.seconds) for it in samples)
+    samples = _nonempty([_only(it, np.abs(it.seconds) < MAX_SECONDS) for it in samples])
+    if samples:
+        every_day = np.concatenate([np.floor(it.seconds / DAY_SECONDS) for it in samples])
+        days, counts = np.unique(every_day, return_counts=True)
+        runs = np.split(np.arange(len(days)), np.flatnonzero(np.diff(days) > SILENCE_DAYS) + 1)
+        main = max(reversed(runs), key=lambda run: counts[run].sum())
+        kept = [
+            days[run]
+            for run in runs
+            if counts[run].sum() >= STRAY_SHARE * counts[main].sum()
+            and max(days[run[0]] - days[main[-1]], days[main[0]] - days[run[-1]])
+            <= MAX_DISTANCE_DAYS
+        ]
+        low, high = kept[0][0] * DAY_SECONDS, (kept[-1][-1] + 1) * DAY_SECONDS
+        samples = [_only(it, (it.seconds >= low) & (it.seconds < high)) for it in samples]
+    readings.drop("far in time from the rest", rows - sum(len(it.seconds) for it in samples))
+    return _nonempty(samples)
+
+
+def _complete(samples: list[Samples], start: float, readings: Readings) -> list[Samples]:
+    span = max(it.seconds.max() for it in samples) + STEP_SECONDS - start
+    every_day = np.arange(max(1, round(span / DAY_SECONDS)))
+    kept = [it for it in samples if np.isin(every_day, (it.seconds - start) // DAY_SECONDS).all()]
+    if not kept:
+        raise InvalidInput("no machine has samples on every day of the trace; leave out --complete")
+    if len(kept) < len(samples):
+        readings.note(f"Left out {counted(len(samples) - len(kept), 'machine')} with days missing")
+    return kept
+
+
+def _machine(samples: Samples, readings: Readings) -> Machine:
+    steps = np.floor(samples.seconds / STEP_SECONDS).astype(np.intp)
+    first = int(steps.min())
+    free_share = np.full(steps.max() - first + 1, np.nan)
+    np.fmin.at(free_share, steps - first, samples.free_share)
+    known = np.isfinite(free_share)
+    intervals = np.diff(np.flatnonzero(known))
+    usual = math.ceil(np.median(intervals)) if len(intervals) else 1
+    if 1 < usual <= STEPS_PER_DAY:
+        readings.note(
+            "Samples are over 5 minutes apart: each is held until the next is due, "
+            "and dips between them are unseen"
+        )
+        positions = np.arange(len(known))
+        latest = np.maximum.accumulate(np.where(known, positions, 0))
+        free_share = np.where(positions - latest < usual, free_share[latest], np.nan)
+    return Machine(samples.name, samples.capacity_bytes, float(first * STEP_SECONDS), free_share)

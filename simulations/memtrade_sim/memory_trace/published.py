@@ -1,0 +1,159 @@
+"""Google's and Alibaba's traces, whose files have no header."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from memtrade_protocol.files import Source, Table
+from memtrade_sim.memory_trace.model import (
+    ASSUMED_CAPACITY_BYTES,
+    DAY_SECONDS,
+    STEP_SECONDS,
+    Floats,
+)
+from memtrade_sim.memory_trace.quantities import Quantity
+from memtrade_sim.memory_trace.readings import Readings, Series, fixed, rows_by_code
+from memtrade_sim.memory_trace.sheet import Sheet, chunks_of, sample_of
+
+GOOGLE_JOB_DAY = re.compile(r"(?:^|/)(vm_\d+)_(\d{1,4})(\.\w+)*$", re.IGNORECASE)
+GOOGLE_CLUSTER = "Google cluster trace"
+_PERCENT_USED = Quantity("memory use", "used", "percent")
+_MICROSECONDS = 1e6
+
+
+def read_job_day(source: Source, into: Readings) -> str | None:
+    """vm_JOB_DAY holds CPU % and memory % for each five minutes. None for any other file."""
+    if not (found := GOOGLE_JOB_DAY.search(source.name)):
+        return None
+    text = source.text()
+    if re.fullmatch(r"(?:[\d.]+ \d+(?:\.\d+)?\n)+", text):
+        percent = np.array(text.split()[1::2], float)
+    else:
+        sample = sample_of(text, source.name)
+        if sample.width != 2 or sample.header:
+            return None
+        percent = Sheet(text, sample, texts=[], numbers=[1]).numbers(1)
+    seconds = (int(found[2]) - 1.0) * DAY_SECONDS + np.arange(len(percent)) * STEP_SECONDS
+    into.add(found[1], Series(_PERCENT_USED, fixed(seconds), percent))
+    return "Google jobs"
+
+
+def read_headerless(source: Source, sample: Table, into: Readings) -> str | None:
+    """The format's name, or None, with the source unread, if it is none of these."""
+    named = sum(bool(re.fullmatch(r"[mM]_\d+", row[0])) for row in sample.rows)
+    alibaba = 2 * named > len(sample.rows)
+    if alibaba and sample.width == 7:
+        return "Alibaba"  # machine_meta gives sizes only on a scale of 0 to 100.
+    if alibaba and sample.width == 9:
+        return _read_alibaba(source, into, machine=0, time=1)
+    if "server_usage" in source.name and sample.width == 8:
+        return _read_alibaba(source, into, machine=1, time=0)
+    if "machine_events" in source.name and sample.width == 6:
+        for sheet in _sheets(source, into, 1, [0, 5]):
+            _add_sizes(into, _names(sheet, 1), sheet.numbers(0), sheet.numbers(5))
+        return GOOGLE_CLUSTER
+    if sample.width in (19, 20) and re.search(r"task_usage|part-\d+-of-\d+", source.name):
+        for sheet in _sheets(source, into, 4, [0, 1, 6]):
+            _add_tasks(into, _names(sheet, 4), *(sheet.numbers(it) for it in (0, 1, 6)))
+        return GOOGLE_CLUSTER
+    return None
+
+
+def _sheets(source: Source, into: Readings, machine: int, numbers: list[int]) -> Iterator[Sheet]:
+    for text in chunks_of(source):
+        sheet = Sheet(text, sample_of(text, source.name), texts=[machine], numbers=numbers)
+        into.drop("with too many cells", sheet.overlong_rows)
+        yield sheet
+
+
+def _names(sheet: Sheet, column: int) -> "pd.Series":
+    codes, cells = sheet.cells(column)
+    return pd.Series(np.array(cells, object)[codes], dtype=object)
+
+
+def _by_machine(names: "pd.Series", into: Readings) -> Iterator[tuple[str, Any]]:
+    codes, distinct = pd.factorize(names)
+    for code, rows in rows_by_code(codes):
+        if distinct[code]:
+            yield distinct[code], rows
+        else:
+            into.drop("without a machine", len(rows))
+
+
+def _read_alibaba(source: Source, into: Readings, *, machine: int, time: int) -> str:
+    for sheet in _sheets(source, into, machine, [time, 3]):
+        seconds, percent = sheet.numbers(time), sheet.numbers(3)
+        # The publisher marks a failed measurement with -1 or 101.
+        usable = np.isfinite(seconds) & (percent >= 0) & (percent <= 100)
+        into.drop("without a time or a valid percentage", np.count_nonzero(~usable))
+        seconds, percent = seconds[usable], percent[usable]
+        for name, rows in _by_machine(_names(sheet, machine)[usable], into):
+            # Only the peak of each step is kept, as the full trace has a sample every 10 s.
+            steps, at = np.unique(seconds[rows] // STEP_SECONDS, return_inverse=True)
+            peaks = np.zeros(len(steps))
+            np.maximum.at(peaks, at, percent[rows])
+            into.add(name, Series(_PERCENT_USED, fixed(steps * STEP_SECONDS), peaks))
+    return "Alibaba"
+
+
+def read_google_2019(source: Source, into: Readings) -> str:
+    """instance_usage and machine_events, one JSON object a line."""
+    for text in chunks_of(source):
+        tasks, sizes = [], []
+        for line in filter(str.strip, text.splitlines()):
+            try:
+                row = json.loads(line)
+                machine = str(row["machine_id"])
+                if "capacity" in row:
+                    sizes.append((machine, float(row["time"]), float(row["capacity"]["memory"])))
+                # A task inside an alloc is already counted in the alloc's own row.
+                elif "average_usage" in row and not int(row.get("alloc_collection_id") or 0):
+                    period = float(row["start_time"]), float(row["end_time"])
+                    tasks.append((machine, *period, float(row["average_usage"].get("memory", 0))))
+            except (ValueError, KeyError, TypeError, AttributeError):
+                into.drop("that cannot be read", 1)
+        if tasks:
+            _add_tasks(into, *_columns(tasks))
+        if sizes:
+            _add_sizes(into, *_columns(sizes))
+    return GOOGLE_CLUSTER
+
+
+def _columns(rows: Iterable[tuple[Any, ...]]) -> list[Any]:
+    names, *numbers = zip(*rows, strict=True)
+    return [pd.Series(names, dtype=object), *map(np.array, numbers)]
+
+
+def _largest_bytes(into: Readings) -> int:
+    """Google gives memory as a share of its largest machine, whose size it withholds."""
+    if into.options.capacity_bytes is None:
+        into.note("Sizes are relative: the largest machine is taken as 64 GiB; see --capacity")
+    return into.options.capacity_bytes or ASSUMED_CAPACITY_BYTES
+
+
+def _add_sizes(into: Readings, names: "pd.Series", time_us: Floats, sizes: Floats) -> None:
+    capacity, sizes = Quantity("capacity", "capacity", "bytes"), sizes * _largest_bytes(into)
+    for name, rows in _by_machine(names, into):
+        rows = rows[sizes[rows] > 0]
+        into.add(name, Series(capacity, fixed(time_us[rows] / _MICROSECONDS), sizes[rows]))
+
+
+def _add_tasks(
+    into: Readings, names: "pd.Series", start_us: Floats, end_us: Floats, memory: Floats
+) -> None:
+    """A task counts for the part of the step in which it ran."""
+    into.note("A machine's use is the sum of its tasks, so it is too low if parts are missing")
+    usable = (end_us >= start_us) & (memory >= 0)
+    into.drop("without a time or a memory value", np.count_nonzero(~usable))
+    weight = np.minimum((end_us - start_us) / _MICROSECONDS / STEP_SECONDS, 1)
+    used_bytes = (memory * weight * _largest_bytes(into))[usable]
+    step = start_us[usable] / _MICROSECONDS // STEP_SECONDS
+    quantity = Quantity("memory use", "used", "bytes")
+    for name, rows in _by_machine(names[usable], into):
+        steps, at = np.unique(step[rows], return_inverse=True)
+        sums = np.bincount(at, used_bytes[rows]).astype(float)
+        into.add(name, Series(quantity, fixed(steps * STEP_SECONDS), sums, additive=True))

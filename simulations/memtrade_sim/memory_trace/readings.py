@@ -1,0 +1,102 @@
+"""What the readers of all formats gather, before units and dates are settled.
+
+Both are settled once for the whole trace: a single file may hold only 03/04/2025, or only values
+under 1, and be ambiguous where the folder is not.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from memtrade_protocol.errors import InvalidInput
+from memtrade_protocol.files import AmbiguousDates, parse_times
+from memtrade_sim.memory_trace.model import Floats, TraceOptions
+from memtrade_sim.memory_trace.quantities import Quantity
+
+Codes = NDArray[np.intp]
+Times = Callable[[], Floats]
+
+# Unix seconds have been above this since 2001, and few traces count as far from their start.
+MIN_UNIX_SECONDS = 1e9
+_SECONDS_BY_WORD = {"ms|millis\\w*": 1e-3, "mins?|minutes?": 60, "hours?": 3600, "days?": 86_400}
+
+
+class NotATrace(InvalidInput):
+    """Inside a folder or an archive, such a file is skipped."""
+
+
+@dataclass(frozen=True)
+class Series:
+    quantity: Quantity
+    # Call it only once every file has been read.
+    seconds: Times
+    values: Floats
+    # The values of one moment are parts of the machine's use, as tasks are.
+    additive: bool = False
+
+
+class Clock:
+    """The distinct time cells of all files that share a time column, each parsed once."""
+
+    def __init__(self, header: str, where: str, day_first: bool | None) -> None:
+        self._header, self._where, self._day_first = header, where, day_first
+        self._codes: dict[str, int] = {}
+
+    def add(self, cells: Sequence[str]) -> Codes:
+        codes = self._codes
+        return np.array([codes.setdefault(cell, len(codes)) for cell in cells], np.intp)
+
+    def times(self, codes: Codes) -> Times:
+        return lambda: self._seconds[codes]
+
+    @cached_property
+    def _seconds(self) -> Floats:
+        try:
+            seconds = np.array(parse_times(list(self._codes), self._where, self._day_first), float)
+        except AmbiguousDates as error:
+            raise InvalidInput(f"{error.doubt}; pass --dates day-first or month-first") from error
+        known = seconds[np.isfinite(seconds)]
+        if len(known) and np.median(known) < MIN_UNIX_SECONDS and np.ptp(known):
+            cell = next(filter(None, self._codes))
+            for words, scale in _SECONDS_BY_WORD.items():
+                if re.search(rf"\b({words})\b", self._header) and re.fullmatch(r"[\d.,]+", cell):
+                    return seconds * scale
+        return seconds
+
+
+@dataclass
+class Readings:
+    options: TraceOptions
+    # By machine.
+    series: defaultdict[str, list[Series]] = field(default_factory=lambda: defaultdict(list))
+    dropped: Counter[str] = field(default_factory=Counter)
+    notes: list[str] = field(default_factory=list)
+    clocks: dict[object, Clock] = field(default_factory=dict)
+    _spellings: dict[str, str] = field(default_factory=dict)
+
+    def add(self, machine: str, series: Series) -> None:
+        self.series[self._spellings.setdefault(machine.casefold(), machine)].append(series)
+
+    def drop(self, reason: str, rows: int | np.integer) -> None:
+        if rows:
+            self.dropped[reason] += int(rows)
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+
+def fixed(seconds: Floats) -> Times:
+    return lambda: seconds
+
+
+def rows_by_code(codes: Codes) -> Iterator[tuple[int, Codes]]:
+    order = np.argsort(codes, kind="stable")
+    for rows in np.split(order, np.flatnonzero(np.diff(codes[order])) + 1):
+        if len(rows):
+            yield int(codes[rows[0]]), rows
