@@ -19,6 +19,10 @@ CONNECTION_PANEL = "Connection"
 PIPE_WIDTH_COLUMNS = 10_000
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON in place of the report.")]
+ReportOption = Annotated[
+    Path | None,
+    typer.Option("--report", metavar="FILE", help="Also write one HTML page with plots."),
+]
 UrlOption = Annotated[
     str | None,
     typer.Option(
