@@ -10,7 +10,7 @@ from rich.table import Table
 
 from benchmarks.figures import Figure
 
-SUITES = ["agent_cost", "cache_speed", "cache_space", "give_back", "placement"]
+SUITES = ["agent_cost", "cache_speed", "cache_space", "give_back", "placement", "sim_scaling"]
 
 
 def main() -> None:

@@ -127,6 +127,12 @@ def format_usd(amount_nanousd: int) -> str:
     return f"{'-' if amount_nanousd < 0 else ''}${dollars:,}.{decimals}"
 
 
+def format_rounded_usd(amount_nanousd: int) -> str:
+    """For estimates: to the cent, or to three digits of an amount under a dollar."""
+    digits = min(max(len(str(abs(amount_nanousd))) - 3, 0), 7)
+    return format_usd(round(amount_nanousd, -digits))
+
+
 # Field types for settings, which accept what people type.
 Size = Annotated[int, BeforeValidator(parse_size)]
 Rate = Annotated[int, BeforeValidator(parse_rate)]
