@@ -23,6 +23,7 @@ from memtrade_broker.market import Market, Transaction
 from memtrade_broker.migrations import migrate
 from memtrade_broker.pricing import service as pricing
 from memtrade_broker.producers import offers
+from memtrade_broker.producers.reputation import TrackRecord
 from memtrade_broker.settings import BrokerSettings
 from memtrade_broker.tables import LatencyRow, LeaseRow, ProducerRow
 from memtrade_protocol.models import LeaseCreate, TransferCreate, Weights
@@ -52,7 +53,7 @@ def generate_producer(
         state="active",
         created_us=0,
         heard_us=tx.now_us,
-        history=SupplyHistory(0, tuple((step, sellable_slabs) for step in range(10))),
+        history=SupplyHistory(tuple((step, sellable_slabs) for step in range(10))),
         lendable_slabs=lendable_slabs,
         sellable_slabs=sellable_slabs,
         leased_slabs=0,
@@ -60,8 +61,9 @@ def generate_producer(
         bandwidth=bandwidth,
         traffic=int(bandwidth * rng.random()),
         reserved_bandwidth=0,
-        kept_slabs=rng.randint(0, 1000),
-        revoked_slabs=rng.randint(0, 100),
+        track_record=TrackRecord(
+            tx.now_us, rng.randint(0, 1000) * 3600, rng.randint(0, 100) * 3600
+        ),
     )
     offers.refresh(producer)
     return producer
@@ -123,7 +125,8 @@ def measure() -> list[Figure]:
         markets = {}
         for size in (SMALL_MARKET, LARGE_MARKET):
             url = f"{directory}/{size}.db"
-            market = stack.enter_context(closing(Market(BrokerSettings(database=url))))
+            settings = BrokerSettings(database=url, new_producer_share=1)
+            market = stack.enter_context(closing(Market(settings)))
             markets[size] = market, populate(market, size, rng)
 
         times_ms: dict[int, list[float]] = {size: [] for size in markets}

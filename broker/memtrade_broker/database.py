@@ -19,7 +19,7 @@ STATEMENT_SECONDS = 30
 
 
 class Database:
-    def __init__(self, address: str, pool_size: int) -> None:
+    def __init__(self, address: str, pool_size: int, background_threads: int = 0) -> None:
         url = parse_url(address)
         self.name = url.set(query={}).render_as_string(hide_password=True)
         self.is_sqlite = url.drivername == "sqlite"
@@ -28,7 +28,7 @@ class Database:
         self.engine = create_engine(
             url,
             pool_size=pool_size + 1,  # One more than requests may use, for upkeep.
-            max_overflow=0,
+            max_overflow=background_threads,
             pool_timeout=WAIT_SECONDS,
             pool_pre_ping=not self.is_sqlite,
             hide_parameters=True,

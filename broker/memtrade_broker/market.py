@@ -7,39 +7,42 @@ to lock producers' rows, never the other way round, so there is no deadlock.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from memtrade_broker.clock import to_us
 from memtrade_broker.database import Database
-from memtrade_broker.forecast.supply import Forecaster, RecentMinimum
-from memtrade_broker.pricing.policy import FixedPrice, PricePolicy
-from memtrade_broker.settings import BrokerSettings
+from memtrade_broker.forecast.supply import SalesRule
+from memtrade_broker.pricing.inbox import RequestInbox
+from memtrade_broker.settings import DEFAULT_SPOT_NANOUSD, SPOT_PER_PRICE, BrokerSettings
 from memtrade_broker.tables import LeaseRow, MarketRow, ProducerRow
 from memtrade_broker.watch import Watchers
 
-Access = Literal["read", "producer", "market"]
+Access = Literal["read", "rows", "market"]
+# The spot feed and the price policy have one each.
+PRICING_THREADS = 2
+
+
+class Opening(NamedTuple):
+    """The prices of a zone that has none of its own yet."""
+
+    price_nanousd_per_gib_hour: int
+    spot_nanousd_per_gib_hour: int
 
 
 class Market:
     def __init__(
-        self,
-        settings: BrokerSettings,
-        *,
-        clock_us: Callable[[], int] | None = None,
-        forecaster: Forecaster | None = None,
-        price_policy: PricePolicy | None = None,
+        self, settings: BrokerSettings, *, clock_us: Callable[[], int] | None = None
     ) -> None:
         """Time comes from the database unless a clock is given."""
         self.settings = settings
-        self.database = Database(settings.database, settings.pool_size)
+        background_threads = PRICING_THREADS + settings.forecast_workers
+        self.database = Database(settings.database, settings.pool_size, background_threads)
         self.clock_us = clock_us
-        self.price_policy = price_policy or FixedPrice(settings.price)
-        self.forecaster = forecaster or RecentMinimum(
-            settings.new_producer_share, to_us(settings.new_producer_period)
-        )
+        self.sales_rule = SalesRule(settings.risk, settings.new_producer_share)
+        self.opening = Opening(DEFAULT_SPOT_NANOUSD // SPOT_PER_PRICE, DEFAULT_SPOT_NANOUSD)
+        self.request_inbox = RequestInbox()
         self.watchers = Watchers()
         self.queue_has_work = False
         """Tells upkeep to look at the queue early."""
@@ -49,7 +52,7 @@ class Market:
 
     @contextmanager
     def transaction(self, access: Access = "market") -> Iterator["Transaction"]:
-        """With `producer` access it may write to one producer's row and nothing else."""
+        """With `rows` access it may write to one producer or zone, and not to grants or money."""
         with (
             self.database.begin(writes=access != "read") as connection,
             Session(connection) as session,

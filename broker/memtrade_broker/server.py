@@ -5,13 +5,15 @@ import resource
 import signal
 import socket
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 
 import uvicorn
 
 from memtrade_broker.app import create_app
+from memtrade_broker.forecast.refresher import Refresher
 from memtrade_broker.market import Market
 from memtrade_broker.migrations import migrate
+from memtrade_broker.pricing.pricer import Pricer
 from memtrade_broker.settings import BrokerSettings, split_host_port
 from memtrade_broker.upkeep import Upkeep
 from memtrade_protocol.errors import MemtradeError
@@ -52,6 +54,7 @@ def serve(settings: BrokerSettings, on_ready: Callable[[str], None]) -> None:
     logging.getLogger("memtrade_broker").setLevel(logging.INFO)
     _allow_many_connections()
     with _listen(settings.listen) as listener, closing(Market(settings)) as market:
+        pricer = Pricer(market)
         migrate(market.database, only_if_empty=True)
         host, port = listener.getsockname()[:2]
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -60,7 +63,9 @@ def serve(settings: BrokerSettings, on_ready: Callable[[str], None]) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, server.handle_exit)
         logging.getLogger(__name__).info("using the database %s", market.database.name)
-        with market.database.explaining_failure(), Upkeep(market).running():
+        with market.database.explaining_failure(), ExitStack() as running:
+            for part in (pricer, Upkeep(market), Refresher(market)):
+                running.enter_context(part.running())
             server.run([listener])
 
 

@@ -11,9 +11,12 @@ from pydantic_settings import NoDecode
 from memtrade_protocol.models import ANY_ZONE
 from memtrade_protocol.models.common import MAX_TERM_SECONDS, Zone
 from memtrade_protocol.settings import Settings
-from memtrade_protocol.units import Duration, Share, Usd
+from memtrade_protocol.units import Duration, Share, Usd, format_usd
 
 PRIVATE_NETWORKS = "127.0.0.0/8 10.0.0.0/8 172.16.0.0/12 192.168.0.0/16 100.64.0.0/10 ::1 fc00::/7"
+# A quarter of it, where prices start, is small beside renting a machine for its memory.
+DEFAULT_SPOT_NANOUSD = 1_600_000
+SPOT_PER_PRICE = 4
 
 
 def _parse_list(value: Any) -> list[Any]:
@@ -53,7 +56,11 @@ class BrokerSettings(Settings):
     zones: Zones = Field(default_factory=list)
     allowed_networks: Networks = _parse_networks(PRIVATE_NETWORKS)
 
-    price: Annotated[Usd, Field(le=10**12)] = 400_000
+    spot: str | None = None
+    policy: str | None = None
+    price: Annotated[Usd, Field(le=10**12)] | None = None
+    price_interval: Period = 300
+    transfer_price: Annotated[Usd, Field(le=10**12)] = 20_000_000
     commission: Share = 0.05
     settle_interval: Period = 600
 
@@ -63,6 +70,8 @@ class BrokerSettings(Settings):
     max_notice: Period = 300
     latency_retention: Period = 3600
 
+    risk: Share = 0.01
+    forecast_workers: int = Field(2, ge=1, le=64)
     forecast_window: Period = 300
     new_producer_share: Share = 0.5
     new_producer_period: Period = 3600
@@ -78,8 +87,24 @@ class BrokerSettings(Settings):
     def default_zone(self) -> str:
         return self.configured_zone or "default"
 
+    @property
+    def policy_name(self) -> str:
+        if self.price is not None:
+            return f"fixed at {format_usd(self.price)}"
+        return self.policy or "revenue"
+
+    @property
+    def spot_feed(self) -> str:
+        """A fixed price brings its own anchor, so that the default one does not cap it."""
+        return self.spot or format_usd((self.price or 0) * SPOT_PER_PRICE or DEFAULT_SPOT_NANOUSD)
+
     def allows_zone(self, zone: str) -> bool:
         return not self.zones or zone in self.zones
+
+    @field_validator("spot", mode="before")
+    @classmethod
+    def _may_be_a_number(cls, spot: object) -> object:
+        return f"{spot:.9f}" if type(spot) in (int, float) else spot
 
     @field_validator("listen")
     @classmethod
@@ -91,6 +116,8 @@ class BrokerSettings(Settings):
     def _agree(self) -> Self:
         if self.heartbeat_timeout < 2 * self.heartbeat_interval:
             raise ValueError("heartbeat_timeout must be at least twice heartbeat_interval")
+        if self.price is not None and self.policy:
+            raise ValueError("price fixes the price and policy moves it; set only one of them")
         if ANY_ZONE in (self.zone, *self.zones):
             raise ValueError(f"zone cannot be {ANY_ZONE!r}, which leases use to mean every zone")
         if self.zone and not self.allows_zone(self.zone):

@@ -1,16 +1,13 @@
 """The broker's tables. A change here needs a migration in migrations/versions."""
 
-import json
 import secrets
 import time
-from dataclasses import astuple
 from typing import Any, ClassVar
 
 from sqlalchemy import (
     JSON,
     BigInteger,
     CheckConstraint,
-    Dialect,
     Double,
     ForeignKey,
     Index,
@@ -18,13 +15,14 @@ from sqlalchemy import (
     MetaData,
     String,
     Text,
-    TypeDecorator,
     UniqueConstraint,
 )
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
-from memtrade_broker.forecast.supply import SupplyHistory
-from memtrade_broker.ledger.meter import Meter, Slab
+from memtrade_broker import column_types
+from memtrade_broker.forecast.series import Series
+from memtrade_broker.forecast.supply import Forecast, SupplyHistory
+from memtrade_broker.ledger.meter import Meter
 from memtrade_broker.producers.reputation import TrackRecord
 from memtrade_protocol.models import LeaseState, ProducerState, Role
 
@@ -35,45 +33,6 @@ Serial = BigInteger().with_variant(Integer(), "sqlite")
 def new_id(prefix: str) -> str:
     """Ids sort by age, which gives lists their order and their cursor."""
     return f"{prefix}_{time.time_ns() // 1000:013x}{secrets.token_hex(6)}"
-
-
-class MeterText(TypeDecorator[Meter]):
-    impl = Text
-    cache_ok = True
-
-    def process_bind_param(self, value: Meter | None, dialect: Dialect) -> str:
-        assert value is not None
-        return json.dumps([value.rates, value.slabs, value.next_slab_id, value.accrued_units])
-
-    def process_result_value(self, value: Any, dialect: Dialect) -> Meter:
-        rates, slabs, *counts = json.loads(value)
-        return Meter(tuple(map(tuple, rates)), tuple(Slab(*slab) for slab in slabs), *counts)
-
-
-class HistoryText(TypeDecorator[SupplyHistory]):
-    impl = Text
-    cache_ok = True
-
-    def process_bind_param(self, value: SupplyHistory | None, dialect: Dialect) -> str:
-        assert value is not None
-        return json.dumps([value.first_seen_us, value.lows])
-
-    def process_result_value(self, value: Any, dialect: Dialect) -> SupplyHistory:
-        first_seen_us, lows = json.loads(value)
-        return SupplyHistory(first_seen_us, tuple(map(tuple, lows)))
-
-
-class TrackRecordText(TypeDecorator[TrackRecord]):
-    impl = Text
-    cache_ok = True
-
-    def process_bind_param(self, value: TrackRecord | None, dialect: Dialect) -> str:
-        assert value is not None
-        return json.dumps(astuple(value))
-
-    def process_result_value(self, value: Any, dialect: Dialect) -> TrackRecord:
-        at_us, kept, revoked, reports = json.loads(value)
-        return TrackRecord(at_us, kept, revoked, tuple(map(tuple, reports)))
 
 
 class Table(DeclarativeBase):
@@ -92,9 +51,11 @@ class Table(DeclarativeBase):
         Role: String,
         LeaseState: String,
         ProducerState: String,
-        Meter: MeterText,
-        SupplyHistory: HistoryText,
-        TrackRecord: TrackRecordText,
+        Meter: column_types.MeterText,
+        SupplyHistory: column_types.HistoryText,
+        Forecast: column_types.ForecastText,
+        Series: column_types.SeriesBytes,
+        TrackRecord: column_types.TrackRecordText,
     }
 
 
@@ -165,11 +126,14 @@ class ProducerRow(Table):
     # What it last reported. Bandwidths are in bytes per second.
     capacity_bytes: Mapped[int] = mapped_column(default=0)
     owner_bytes: Mapped[int] = mapped_column(default=0)
+    headroom_bytes: Mapped[int] = mapped_column(default=0)
+    floor_nanousd_per_gib_hour: Mapped[int] = mapped_column(default=0)
     lendable_slabs: Mapped[int] = mapped_column(default=0)
     cpu_idle: Mapped[float] = mapped_column(default=0)
     bandwidth: Mapped[int] = mapped_column(default=0)
     traffic: Mapped[int] = mapped_column(default=0)
     history: Mapped[SupplyHistory]
+    forecast: Mapped[Forecast | None]
     sellable_slabs: Mapped[int] = mapped_column(default=0)
 
     # What its grants add up to.
@@ -185,6 +149,20 @@ class ProducerRow(Table):
     spare_bandwidth: Mapped[int] = mapped_column(default=0)
     reputation: Mapped[float] = mapped_column(default=0)
     cost: Mapped[float] = mapped_column(default=1)
+
+
+class HistoryRow(Table):
+    """A producer's last week. It is kept apart from the row that every heartbeat rewrites."""
+
+    __tablename__ = "histories"
+
+    producer_id: Mapped[str] = mapped_column(ForeignKey("producers.id"), primary_key=True)
+    free_mib: Mapped[Series]
+    forecast_mib: Mapped[Series]
+    extended_us: Mapped[int] = mapped_column(index=True)
+    tuned_us: Mapped[int | None]
+    due_us: Mapped[int | None] = mapped_column(index=True)
+    """When its forecast should be refreshed, or a broker's claim to do so lapses."""
 
 
 class LeaseRow(Table):
@@ -258,6 +236,8 @@ class GrantRow(Table):
     bandwidth: Mapped[int]
     commission_ppm: Mapped[int]
     paid_nanousd: Mapped[int]
+    is_priced_out: Mapped[bool] = mapped_column(default=False)
+    """Left out of a renewal below its producer's floor. It runs out at the old price."""
 
 
 class LatencyRow(Table):
@@ -309,13 +289,32 @@ class EventRow(Table):
     created_us: Mapped[int] = mapped_column(index=True)
 
 
+class ZoneRow(Table):
+    """A zone's price now, and what its policy needs for the next."""
+
+    __tablename__ = "zones"
+
+    zone: Mapped[str] = mapped_column(primary_key=True)
+    price_nanousd_per_gib_hour: Mapped[int]
+    priced_us: Mapped[int]
+    setup: Mapped[str | None]
+    """The policy and the feed that it opened under. None until that feed has answered."""
+    memory: Mapped[dict[str, Any]] = mapped_column(JSON, deferred=True)
+    requests: Mapped[list[Any]] = mapped_column(JSON, deferred=True)
+    """What went unfilled since the last decision."""
+    spot_nanousd_per_gib_hour: Mapped[int]
+    spot_us: Mapped[int | None]
+    spot_error: Mapped[str | None]
+
+
 class PriceRow(Table):
     __tablename__ = "prices"
-    __table_args__ = (Index(None, "zone", "id"),)
+    __table_args__ = (Index(None, "zone", "id"), {"sqlite_autoincrement": True})
 
     id: Mapped[int] = mapped_column(Serial, primary_key=True)
     zone: Mapped[str]
     price_nanousd_per_gib_hour: Mapped[int]
+    spot_nanousd_per_gib_hour: Mapped[int]
     created_us: Mapped[int]
 
 

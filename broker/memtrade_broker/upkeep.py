@@ -11,9 +11,9 @@ from sqlalchemy.exc import OperationalError
 from memtrade_broker.clock import SECOND_US, to_us
 from memtrade_broker.database import WAIT_SECONDS, first_line
 from memtrade_broker.errors import Unavailable
+from memtrade_broker.forecast import service as forecasts
 from memtrade_broker.leases import filling, lifecycle
 from memtrade_broker.market import Market, Transaction
-from memtrade_broker.pricing import service as pricing
 from memtrade_broker.producers import service as producers
 from memtrade_broker.tables import EventRow, LatencyRow, LeaseRow, MarketRow, ProducerRow, ReplyRow
 
@@ -103,7 +103,7 @@ class Upkeep:
 
 
 def _do_chores(tx: Transaction) -> None:
-    pricing.reprice(tx)
+    forecasts.forget_departed(tx, BATCH_SIZE)
     events_from_us = tx.now_us - to_us(tx.settings.event_retention)
     tx.session.execute(delete(EventRow).where(EventRow.created_us < events_from_us))
     latencies_from_us = tx.now_us - to_us(tx.settings.latency_retention)

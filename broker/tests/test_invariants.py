@@ -67,14 +67,14 @@ class Run:
         self.machine.revoke(self.random.randint(1, 3), self.random.uniform(-100, 200))
 
     def disturb(self):
-        machine, market = self.machine, self.world.market
+        machine = self.machine
         match self.random.randrange(5):
             case 0:
                 machine.silent = not machine.silent
             case 1:
                 machine.client.drain_producer(machine.id, models.ProducerDrain(notice_seconds=90))
             case 2:
-                market.price_policy = FixedPrice(self.random.randrange(3 * PRICE_NANOUSD))
+                self.world.pricer.policy = FixedPrice(self.random.randrange(3 * PRICE_NANOUSD))
             case 3:
                 self.world.deposit(self.consumer, 500_001)
             case _:

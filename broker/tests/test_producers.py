@@ -7,17 +7,17 @@ from memtrade_protocol.errors import BrokerError, Conflict
 from memtrade_protocol.models import ProducerDrain, ProducerRegister
 
 
-def test_a_producer_sells_its_recent_minimum_and_a_newcomer_a_share_of_it(open_world):
-    world = open_world(new_producer_share="50%", new_producer_period=100)
+def test_a_newcomer_sells_a_share_of_its_recent_minimum(open_world):
+    world = open_world(new_producer_share="50%")
     machine = world.machine(10)
     assert machine.show().free_slabs == 5
     machine.slabs = 4
     machine.beat()
     machine.slabs = 10
     world.run(100)
-    assert machine.show().free_slabs == 4
+    assert machine.show().free_slabs == 2
     world.run(200)
-    assert machine.show().free_slabs == world.operator.price().free_slabs == 10
+    assert machine.show().free_slabs == world.operator.price().free_slabs == 5
 
 
 def test_silence_does_not_count_while_the_broker_is_down(world):

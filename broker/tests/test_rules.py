@@ -26,7 +26,7 @@ def test_the_rules_import_without_a_database_or_a_web_framework():
     subprocess.run([sys.executable, "-c", f"{imports}; {check}"], check=True, timeout=120)
 
 
-@pytest.mark.parametrize("quality", Offer._fields[1:-1])
+@pytest.mark.parametrize("quality", Offer._fields[1:-2])
 def test_each_quality_lowers_the_cost(quality):
     factor = 0.5 if quality == "latency_ms" else 2
     assert cost(OFFER._replace(**{quality: getattr(OFFER, quality) * factor})) < cost(OFFER)
@@ -82,9 +82,9 @@ def test_a_bill_does_not_depend_on_how_often_it_is_settled(terms):
 
 
 def test_supply_history_stays_bounded():
-    history = SupplyHistory(0)
+    history = SupplyHistory()
     for now_us in range(1000):
-        history = history.record(now_us, now_us, window_us=100)
+        history = history.record(now_us, now_us, 0, window_us=100)
     assert len(history.lows) == STEPS_PER_WINDOW + 1
     assert history.lows[0] == (890, 890)
 

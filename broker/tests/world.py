@@ -8,10 +8,12 @@ from sqlalchemy import select
 from memtrade_broker import tables
 from memtrade_broker.accounts.service import issue_operator_token
 from memtrade_broker.clock import to_us
+from memtrade_broker.forecast.refresher import Refresher
 from memtrade_broker.leases import lifecycle
 from memtrade_broker.ledger.meter import round_up_nanousd
 from memtrade_broker.market import Market
 from memtrade_broker.pricing.policy import FixedPrice
+from memtrade_broker.pricing.pricer import Pricer
 from memtrade_broker.settings import BrokerSettings
 from memtrade_broker.upkeep import Upkeep
 from memtrade_protocol import models
@@ -24,6 +26,7 @@ TIMEOUT_SECONDS = 400
 AVOID_SECONDS = 300
 SETTINGS = {
     "price": PRICE_NANOUSD / 1e9,
+    "price_interval": HEARTBEAT_SECONDS,
     "commission": "10%",
     "heartbeat_interval": HEARTBEAT_SECONDS,
     "heartbeat_timeout": TIMEOUT_SECONDS,
@@ -41,7 +44,11 @@ class Machine:
         self.request = models.ProducerRegister(name="machine", zone=zone, address="10.0.0.1:8471")
         self.id = client.register_producer(self.request).id
         self.slabs = slabs
-        self.load = {"bandwidth_bytes_per_second": 10**9} | load
+        self.load = {
+            "bandwidth_bytes_per_second": 10**9,
+            "capacity_bytes": 1 << 40,
+            "owner_bytes": 0,
+        } | load
         self.silent = False
         self.send([])
 
@@ -58,13 +65,7 @@ class Machine:
         ]
 
     def send(self, grants):
-        beat = models.Heartbeat(
-            capacity_bytes=1 << 40,
-            owner_bytes=0,
-            lendable_slabs=self.slabs,
-            grants=grants,
-            **self.load,
-        )
+        beat = models.Heartbeat(lendable_slabs=self.slabs, grants=grants, **self.load)
         return self.client.heartbeat(self.id, beat)
 
     def beat(self):
@@ -129,6 +130,9 @@ class World(Tenants):
         self.market = Market(
             BrokerSettings(database=database, **SETTINGS | settings), clock_us=lambda: self.now_us
         )
+        self.pricer = Pricer(self.market)
+        self.pricer.start()
+        self.refresher = Refresher(self.market)
         self.upkeep = Upkeep(self.market)
         self.upkeep.round()
         attach(self.market)
@@ -138,6 +142,7 @@ class World(Tenants):
 
     def close(self):
         super().close()
+        self.refresher.close()
         self.market.close()
 
     def lease(self, consumer, slabs, seconds=1000, **options):
@@ -159,11 +164,13 @@ class World(Tenants):
         while seconds > 0:
             self.jump(min(seconds, HEARTBEAT_SECONDS))
             seconds -= HEARTBEAT_SECONDS
+            self.pricer.poll_spot()
+            self.pricer.reprice()
             self.upkeep.round()
             self.beat()
 
     def set_price(self, price_nanousd):
-        self.market.price_policy = FixedPrice(price_nanousd)
+        self.pricer.policy = FixedPrice(price_nanousd)
         self.run(HEARTBEAT_SECONDS)
 
 

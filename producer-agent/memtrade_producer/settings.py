@@ -10,8 +10,8 @@ from pydantic import Field, field_validator
 from memtrade_producer.addresses import split_address
 from memtrade_producer.harvest.settings import HarvestSettings
 from memtrade_producer.swap.settings import SwapSettings
-from memtrade_protocol.models.common import Name
-from memtrade_protocol.units import SLAB_BYTES, Duration, Rate, Size, format_size
+from memtrade_protocol.models.common import MAX_AMOUNT_NANOUSD, Name
+from memtrade_protocol.units import SLAB_BYTES, Duration, Rate, Size, Usd, format_size
 
 DEFAULT_PORT = 8471
 DEFAULT_BANDWIDTH_BYTES_PER_SECOND = 100 * 10**9 // 8
@@ -31,6 +31,7 @@ class ProducerSettings(SwapSettings, HarvestSettings):
 
     lend: Annotated[Size, Field(le=MAX_BYTES)] | None = None
     headroom: Annotated[Size, Field(le=MAX_BYTES)] | None = None
+    floor_price: Annotated[Usd, Field(le=MAX_AMOUNT_NANOUSD)] = 0
     listen: str = f"0.0.0.0:{DEFAULT_PORT}"
     advertise: str | None = None
     bandwidth: Annotated[Rate, Field(gt=0, le=MAX_BYTES)] = DEFAULT_BANDWIDTH_BYTES_PER_SECOND

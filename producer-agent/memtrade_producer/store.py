@@ -195,6 +195,8 @@ class StoreManager:
             return Heartbeat(
                 capacity_bytes=self.snapshot.capacity_bytes,
                 owner_bytes=self.snapshot.capacity_bytes - self.snapshot.idle_bytes,
+                headroom_bytes=self.headroom_bytes,
+                floor_nanousd_per_gib_hour=self._settings.floor_price,
                 resident_bytes=_slab_bytes(status),
                 lendable_slabs=self.lendable_slabs,
                 cpu_idle=self.load.cpu_idle,

@@ -154,6 +154,13 @@ class BrokerClient:
     def producer(self, producer_id: str) -> models.Producer:
         return self._call("GET", _path("producers", producer_id), models.Producer)
 
+    def producer_forecast(
+        self, producer_id: str, last_seconds: float | None = None
+    ) -> models.ProducerForecast:
+        """Forecasts against what happened, for the last day unless told otherwise."""
+        path = _path("producers", producer_id, "forecast")
+        return self._call("GET", path, models.ProducerForecast, last_seconds=last_seconds)
+
     def heartbeat(self, producer_id: str, request: models.Heartbeat) -> models.Producer:
         """A lost producer becomes active again, with no grants. One that has left gets a 409."""
         path = _path("producers", producer_id, "heartbeat")

@@ -68,19 +68,20 @@ def _offers(
     }
     found = []
     for row in tx.session.connection().execute(query, values):
-        sellable_slabs = tx.market.forecaster.sellable_slabs(
-            row.history, tx.now_us, lease.term_us, lease.risk
+        sellable_slabs = tx.market.sales_rule.sellable_slabs(
+            row.history, row.forecast, tx.now_us, lease.term_us, lease.risk
         )
         found.append(
             Offer(
                 row.id,
                 free_slabs=min(row.free_slabs, sellable_slabs - row.leased_slabs),
-                availability=row.availability,
+                availability=sellable_slabs / max(row.lendable_slabs, 1),
                 spare_bandwidth_bytes_per_second=row.spare_bandwidth,
                 cpu_idle=row.cpu_idle,
                 reputation=row.reputation,
                 latency_ms=row.round_trip_ms or latency.median_ms,
                 latency_is_guess=not row.round_trip_ms and latency.accounts < MEDIAN_ACCOUNTS,
+                floor_nanousd_per_gib_hour=row.floor_nanousd_per_gib_hour,
             )
         )
     return found
@@ -107,6 +108,9 @@ def _query(qualities: tuple[str, ...]) -> Executable:
         select(
             ProducerRow.id,
             ProducerRow.history,
+            ProducerRow.forecast,
+            ProducerRow.floor_nanousd_per_gib_hour,
+            ProducerRow.lendable_slabs,
             ProducerRow.leased_slabs,
             *_QUALITIES.values(),
             LatencyRow.round_trip_ms,

@@ -26,7 +26,10 @@ RETRY_PAUSES_SECONDS = (1, 2, 4, 8, 16, 30)
 
 # Users of the API, the SDK and the command all read these, and each names the options differently.
 _ADVICE: dict[Constraint, str] = {
-    "capacity": "not enough memory is free; ask for less, or let the request queue for it",
+    "capacity": "not enough memory is free for that term and risk; ask for less or for a shorter "
+    "term, or let the request queue for it",
+    "price": "too few producers sell at the current price, which is below their floors; ask for "
+    "less, or let the request queue until the price rises",
     "zone": "that zone has no producers; choose another, or zone 'any'",
     "latency": "too few producers are near enough; allow a higher latency",
     "bandwidth": "too few producers have the bandwidth; ask for less of it",
@@ -46,7 +49,7 @@ class Plan:
     refusal: Refusal | None
 
 
-def demand_of(lease: LeaseRow, slabs: int, min_slabs: int) -> Demand:
+def demand_of(lease: LeaseRow, slabs: int, min_slabs: int, price: int | None = None) -> Demand:
     return Demand(
         slabs,
         min_slabs,
@@ -55,6 +58,7 @@ def demand_of(lease: LeaseRow, slabs: int, min_slabs: int) -> Demand:
         max_latency_ms=lease.max_latency_ms,
         slab_bandwidth_bytes_per_second=-(-(lease.bandwidth or 0) // lease.slabs),
         held_slabs=lifecycle.held_slabs(lease),
+        price_nanousd_per_gib_hour=price,
     )
 
 
@@ -82,15 +86,18 @@ def plan(tx: Transaction, lease: LeaseRow, min_slabs: int) -> Plan:
         shortfall = ledger.shortfall(cost_nanousd(min_slabs, term_us, price), balance_nanousd)
         return Plan(price, Placement({}, constraint="funds"), shortfall)
 
-    found = find_supply(tx, lease, slabs, min_slabs)
+    found = find_supply(tx, lease, slabs, min_slabs, price)
     if found.constraint is None:
         return Plan(price, found, None)
     detail = f"cannot place {min_slabs} slabs in zone {lease.zone}: {_ADVICE[found.constraint]}"
-    return Plan(price, found, Conflict("no_capacity", detail, found.constraint))
+    code = "price_below_floor" if found.constraint == "price" else "no_capacity"
+    return Plan(price, found, Conflict(code, detail, found.constraint))
 
 
-def find_supply(tx: Transaction, lease: LeaseRow, slabs: int, min_slabs: int) -> Placement:
-    found = candidates.search(tx, lease, demand_of(lease, slabs, min_slabs))
+def find_supply(
+    tx: Transaction, lease: LeaseRow, slabs: int, min_slabs: int, price: int
+) -> Placement:
+    found = candidates.search(tx, lease, demand_of(lease, slabs, min_slabs, price))
     if found.constraint == "capacity" and lease.zone != ANY_ZONE:
         zones = offers.active_zones(tx)
         if zones and lease.zone not in zones:

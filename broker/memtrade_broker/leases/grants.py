@@ -65,7 +65,7 @@ def end_slabs(
         return
     producer = tx.producer(grant.producer_id)
     until_us = min(until_us, lease.expires_us, _alive_until_us(tx, producer))
-    _judge(tx, lease, producer, ending, reason, until_us)
+    _judge(tx, lease, grant, ending, reason, until_us)
     _store(tx, lease, grant, grant.meter.end(slab_ids, until_us))
     ledger.pay_for_delivery(tx, lease, grant)
 
@@ -130,15 +130,18 @@ def avoided_producers(lease: LeaseRow, now_us: int) -> set[str]:
 def _judge(
     tx: Transaction,
     lease: LeaseRow,
-    producer: ProducerRow,
+    grant: GrantRow,
     ending: list[Slab],
     reason: Reason,
     until_us: int,
 ) -> None:
     """Time delivered counts for the producer, and the rest of a term cut short against it."""
+    producer = tx.producer(grant.producer_id)
     kept_us = revoked_us = reported_us = 0
     for slab in ending:
         kept_us += slab.unbilled_us(until_us)
+        if grant.is_priced_out:
+            continue  # Its producer never agreed to this term.
         if reason not in _AS_AGREED + _REPORTED:
             revoked_us += max(lease.expires_us - slab.billable_until(until_us), 0)
         elif slab.ends_us is not None:
@@ -166,7 +169,10 @@ def _avoid(tx: Transaction, lease: LeaseRow, producer_id: str, until_us: int) ->
 
 def refresh(tx: Transaction, lease: LeaseRow, grant: GrantRow) -> None:
     """Pass a change in the lease's term, price or size on to a grant."""
-    _store(tx, lease, grant, grant.meter.reprice(lease.price_nanousd_per_gib_hour, tx.now_us))
+    meter = grant.meter
+    if not grant.is_priced_out:
+        meter = meter.reprice(lease.price_nanousd_per_gib_hour, tx.now_us)
+    _store(tx, lease, grant, meter)
 
 
 def _store(tx: Transaction, lease: LeaseRow, grant: GrantRow, meter: Meter) -> None:

@@ -8,7 +8,8 @@ from memtrade_broker.ledger import service as ledger
 from memtrade_broker.ledger.meter import Slab, round_up_nanousd
 from memtrade_broker.market import Transaction
 from memtrade_broker.pricing import service as pricing
-from memtrade_broker.tables import LeaseRow
+from memtrade_broker.producers import offers
+from memtrade_broker.tables import GrantRow, LeaseRow
 from memtrade_protocol.units import format_usd
 
 RENEWAL_ATTEMPTS_PER_TERM = 16
@@ -104,7 +105,12 @@ def renew(tx: Transaction, lease: LeaseRow, term_us: int) -> None:
     price = pricing.current(tx, lease.zone)
     if refusal := price_refusal(lease, price):
         raise refusal
-    meters = (grant.meter.reprice(price, tx.now_us) for grant in lease.grants)
+    ends_us = min(lease.expires_us, tx.now_us + to_us(tx.settings.max_notice))
+    leaving = {
+        grant: grant.meter.give_notice(ends_us, tx.now_us)
+        for grant in _priced_out(tx, lease, price)
+    }
+    meters = (leaving.get(grant) or grant.meter.reprice(price, tx.now_us) for grant in lease.grants)
     units = sum(meter.exposure_units(tx.now_us + term_us) for meter in meters)
     # A lease that has lost every slab lives on only if it could pay for one.
     needed_nanousd = round_up_nanousd(units if held_slabs(lease) else units + term_us * price)
@@ -114,6 +120,9 @@ def renew(tx: Transaction, lease: LeaseRow, term_us: int) -> None:
 
     lease.term_us = term_us
     start_term(tx, lease, price)
+    for grant, meter in leaving.items():
+        grant.is_priced_out = True
+        grants.revise(tx, lease, grant, meter)
     for grant in lease.grants:
         grants.refresh(tx, lease, grant)
     adjust_hold(tx, lease)
@@ -137,6 +146,23 @@ def end(tx: Transaction, lease: LeaseRow, reason: grants.Reason) -> None:
     schedule(tx, lease)
     tx.touch(lease)
     events.record(tx, "lease.ended", lease, reason=lease.end_reason)
+
+
+def _priced_out(tx: Transaction, lease: LeaseRow, price: int) -> list[GrantRow]:
+    """The grants that cannot be renewed at a price. Raises if no slab would be left or found."""
+    leaving = [
+        grant
+        for grant in lease.grants
+        if grant.is_priced_out or tx.producer(grant.producer_id).floor_nanousd_per_gib_hour > price
+    ]
+    standing = [grant for grant in lease.grants if grant.meter.standing]
+    if standing and set(standing) <= set(leaving) and not offers.any_at(tx, lease.zone, price):
+        detail = (
+            f"the price is {format_usd(price)} per GiB-hour, below the floor of every producer "
+            "that could serve this lease; renew when the price has risen"
+        )
+        raise Conflict("price_below_floor", detail, "price")
+    return leaving
 
 
 def _renew_automatically(tx: Transaction, lease: LeaseRow) -> None:

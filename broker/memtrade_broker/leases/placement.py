@@ -31,6 +31,7 @@ class Offer(NamedTuple):
     """None when nobody has measured anything in its zone."""
     latency_is_guess: bool = False
     """A guess counts in the cost, but excludes nobody."""
+    floor_nanousd_per_gib_hour: int = 0
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class Demand:
     slab_bandwidth_bytes_per_second: int = 0
     held_slabs: Mapping[str, int] = field(default_factory=dict)
     """What the lease has already, by producer."""
+    price_nanousd_per_gib_hour: int | None = None
+    """What it pays. None ignores floors."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,8 @@ def cost(offer: Offer, weights: Weights = EQUAL_WEIGHTS) -> float:
 def place(demand: Demand, offers: Iterable[Offer]) -> Placement:
     """Place as much of the demand as the offers allow."""
     selling = [offer for offer in offers if offer.free_slabs > 0]
-    near = [offer for offer in selling if _is_near(offer, demand)]
+    willing = [offer for offer in selling if _accepts_price(offer, demand)]
+    near = [offer for offer in willing if _is_near(offer, demand)]
     usable = {offer: slabs for offer in near if (slabs := _usable_slabs(offer, demand))}
     costs = {offer.producer_id: cost(offer, demand.weights) for offer in usable}
     ranked = sorted(
@@ -91,12 +95,18 @@ def place(demand: Demand, offers: Iterable[Offer]) -> Placement:
     spread_met = bool(demand.held_slabs) or len(taken) >= min(demand.spread, demand.min_slabs)
     checks: list[tuple[Constraint, bool]] = [
         ("capacity", sum(offer.free_slabs for offer in selling) >= demand.min_slabs),
+        ("price", sum(offer.free_slabs for offer in willing) >= demand.min_slabs),
         ("latency", sum(offer.free_slabs for offer in near) >= demand.min_slabs),
         ("bandwidth", sum(usable.values()) >= demand.min_slabs),
         ("spread", spread_met and placed >= demand.min_slabs),
     ]
     mean_cost = sum(costs[name] * slabs for name, slabs in taken.items()) / max(placed, 1)
     return Placement(taken, mean_cost, next((name for name, met in checks if not met), None))
+
+
+def _accepts_price(offer: Offer, demand: Demand) -> bool:
+    price = demand.price_nanousd_per_gib_hour
+    return price is None or offer.floor_nanousd_per_gib_hour <= price
 
 
 def _is_near(offer: Offer, demand: Demand) -> bool:

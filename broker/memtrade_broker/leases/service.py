@@ -73,6 +73,7 @@ def create(tx: Transaction, account_id: str, request: models.LeaseCreate) -> Lea
         if lifecycle.missing_slabs(lease):
             _check_room_in_queue(tx, lease, None)
         return lease
+    pricing.note_unfilled(tx, lease, lease.slabs)
     if isinstance(refusal, PaymentRequired) or not request.queue_seconds:
         raise refusal
     _check_room_in_queue(tx, lease, refusal.constraint)
@@ -101,9 +102,11 @@ def quote(tx: Transaction, caller: Caller, request: models.LeaseCreate) -> model
     planned = filling.plan(tx, lease, min_slabs).placement
     found, constraint = planned, planned.constraint
     if constraint in ("price", "funds"):
-        found = filling.find_supply(tx, lease, lease.slabs, min_slabs)
+        found = filling.find_supply(tx, lease, lease.slabs, min_slabs, price)
     if constraint == "funds" and caller.role != "consumer":
         constraint = found.constraint  # Operators and producers ask about the market, not to buy.
+    spot = pricing.standing(tx, lease.zone)
+    crosses_zones = lease.zone == models.ANY_ZONE
     return models.Quote(
         zone=lease.zone,
         slabs=lease.slabs,
@@ -112,6 +115,11 @@ def quote(tx: Transaction, caller: Caller, request: models.LeaseCreate) -> model
         duration_seconds=request.duration_seconds,
         price_nanousd_per_gib_hour=price,
         total_nanousd=cost_nanousd(lease.slabs, lease.term_us, price),
+        risk=tx.market.sales_rule.risk_for(lease.risk),
+        transfer_nanousd_per_gb=tx.settings.transfer_price if crosses_zones else 0,
+        spot_nanousd_per_gib_hour=spot.spot_nanousd_per_gib_hour,
+        saving=1 - price / spot.spot_nanousd_per_gib_hour,
+        spot_error=pricing.spot_error(spot, caller),
         constraint=constraint,
     )
 
@@ -147,6 +155,7 @@ def update(tx: Transaction, lease: LeaseRow, request: models.LeaseUpdate) -> Non
     if grows and lease.state == "active":
         refusal = filling.fill(tx, lease, lifecycle.missing_slabs(lease))
         if refusal:
+            pricing.note_unfilled(tx, lease, lifecycle.missing_slabs(lease))
             raise refusal
     tx.touch(lease)
     _finish(tx, lease)

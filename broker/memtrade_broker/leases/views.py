@@ -19,7 +19,7 @@ def show(tx: Transaction, caller: Caller, lease: LeaseRow) -> models.Lease:
             slabs=len(grant.meter.standing),
             slab_ids=[slab.id for slab in grant.meter.slabs if slab.acknowledged],
             revocations=revocations(grant.meter, tx.now_us),
-            price_nanousd_per_gib_hour=lease.price_nanousd_per_gib_hour,
+            price_nanousd_per_gib_hour=grant.meter.rates[-1][1],
             bandwidth_bytes_per_second=grant.bandwidth or None,
         )
         for grant in lease.grants

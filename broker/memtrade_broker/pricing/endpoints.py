@@ -19,20 +19,7 @@ router = APIRouter(tags=["prices"])
 
 @router.get("/price")
 async def read_price(call: AnyCall, zone: Zone | None = None) -> Price:
-    def read(tx: Transaction) -> Price:
-        supply = service.snapshot(tx, offers.choose_zone(tx, zone))
-        return Price(
-            zone=supply.zone,
-            kind="slabs",
-            tier="tcp",
-            price_nanousd_per_gib_hour=service.current(tx, supply.zone),
-            commission=tx.settings.commission,
-            producers=supply.producers,
-            free_slabs=supply.free_slabs,
-            leased_slabs=supply.leased_slabs,
-        )
-
-    return await call.read(read)
+    return await call.read(lambda tx: service.show(tx, call.caller, offers.choose_zone(tx, zone)))
 
 
 @router.get("/price/history")
@@ -42,7 +29,7 @@ async def list_prices(
     starting_after: AfterSerial = None,
     limit: Limit = DEFAULT_LIMIT,
 ) -> Page[PricePoint]:
-    """One point for each change of price."""
+    """One point for each change of price or of spot. A zone keeps its last 10,000."""
 
     def read(tx: Transaction) -> Page[PricePoint]:
         rows = select(PriceRow)

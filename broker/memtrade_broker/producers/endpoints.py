@@ -1,12 +1,14 @@
 """Routes for producers."""
 
 from functools import partial
+from typing import Annotated
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Query
 from sqlalchemy import select
 
 from memtrade_broker.api.calls import AfterVersion, PathId, ProducerCall, WaitSeconds
 from memtrade_broker.api.paging import DEFAULT_LIMIT, Limit, page
+from memtrade_broker.forecast import views as forecasts
 from memtrade_broker.market import Transaction
 from memtrade_broker.producers import service
 from memtrade_broker.producers.views import assignments, show
@@ -17,9 +19,10 @@ from memtrade_protocol.models import (
     Page,
     Producer,
     ProducerDrain,
+    ProducerForecast,
     ProducerRegister,
 )
-from memtrade_protocol.models.common import Id
+from memtrade_protocol.models.common import MAX_TERM_SECONDS, Id
 
 router = APIRouter(prefix="/producers", tags=["producers"])
 
@@ -46,6 +49,18 @@ async def read_producer(call: ProducerCall, producer_id: PathId) -> Producer:
     return await call.read(lambda tx: show(tx, service.find(tx, call.caller, producer_id)))
 
 
+@router.get("/{producer_id}/forecast")
+async def read_forecast(
+    call: ProducerCall,
+    producer_id: PathId,
+    last_seconds: Annotated[float, Query(gt=0, le=MAX_TERM_SECONDS)] = 86_400,
+) -> ProducerForecast:
+    """What was forecast to stay free against what did. A week is kept."""
+    return await call.read(
+        lambda tx: forecasts.show(tx, service.find(tx, call.caller, producer_id), last_seconds)
+    )
+
+
 @router.post("/{producer_id}/heartbeat")
 async def send_heartbeat(call: ProducerCall, producer_id: PathId, body: Heartbeat) -> Producer:
     """Safe to repeat as it is, so an Idempotency-Key is ignored."""
@@ -60,7 +75,7 @@ async def send_heartbeat(call: ProducerCall, producer_id: PathId, body: Heartbea
         return show(tx, producer)
 
     run = call.runner.run
-    return await run("producer", routine) or await run("market", changing_grants)
+    return await run("rows", routine) or await run("market", changing_grants)
 
 
 @router.get("/{producer_id}/grants")

@@ -38,6 +38,15 @@ def zones_of(tx: Transaction, zone: str) -> list[str]:
     return (active_zones(tx) or [tx.settings.default_zone]) if zone == ANY_ZONE else [zone]
 
 
+def any_at(tx: Transaction, zone: str, price_nanousd_per_gib_hour: int) -> bool:
+    """Whether any slab is for sale at a price."""
+    sellers = select(ProducerRow.id).where(
+        ProducerRow.selling_zone.in_(zones_of(tx, zone)),
+        ProducerRow.floor_nanousd_per_gib_hour <= price_nanousd_per_gib_hour,
+    )
+    return tx.session.scalar(sellers.limit(1)) is not None
+
+
 def choose_zone(tx: Transaction, asked: str | None) -> str:
     """The zone asked for, or else the operator's choice, or else the market's only one."""
     if zone := asked or tx.settings.configured_zone:

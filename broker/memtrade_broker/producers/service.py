@@ -8,6 +8,7 @@ from memtrade_broker.accounts.service import Caller
 from memtrade_broker.clock import to_us
 from memtrade_broker.errors import Conflict, Invalid, NotFound
 from memtrade_broker.events import service as events
+from memtrade_broker.forecast import service as forecasts
 from memtrade_broker.forecast.supply import SupplyHistory
 from memtrade_broker.leases import filling, grants, lifecycle
 from memtrade_broker.ledger.meter import Meter
@@ -47,12 +48,12 @@ def register(tx: Transaction, caller: Caller, request: models.ProducerRegister) 
             tx.session.execute(delete(LatencyRow).where(LatencyRow.producer_id == producer.id))
     else:
         producer = ProducerRow(id=new_id("prod"), account_id=caller.account_id)
-        producer.created_us = tx.now_us
+        producer.created_us, producer.history = tx.now_us, SupplyHistory()
     producer.name, producer.zone, producer.address = request.name, zone, address
     producer.state = "active"
     producer.was_drained = False
     producer.heard_us = tx.now_us
-    producer.history = SupplyHistory(producer.created_us)
+    producer.history = producer.history.restarted()
     producer.lendable_slabs = producer.sellable_slabs = 0
     tx.session.add(producer)
     tx.session.flush()
@@ -68,10 +69,7 @@ def routine_heartbeat(tx: Transaction, producer: ProducerRow, beat: models.Heart
     producer.heard_us = tx.now_us
     if _changed_meters(tx, producer, beat):
         return False
-    free_slabs = producer.free_slabs
     _record_supply(tx, producer, beat)
-    if producer.free_slabs > free_slabs:
-        tx.market.queue_has_work = True
     return True
 
 
@@ -142,15 +140,13 @@ def _record_supply(tx: Transaction, producer: ProducerRow, beat: models.Heartbea
     producer.heard_us = producer.last_heartbeat_us = tx.now_us
     producer.capacity_bytes = beat.capacity_bytes
     producer.owner_bytes = beat.owner_bytes
+    producer.headroom_bytes = beat.headroom_bytes
+    producer.floor_nanousd_per_gib_hour = beat.floor_nanousd_per_gib_hour
     producer.lendable_slabs = beat.lendable_slabs
     producer.cpu_idle = round(beat.cpu_idle, 2)
     producer.bandwidth = beat.bandwidth_bytes_per_second
     producer.traffic = beat.traffic_bytes_per_second
-    window_us = to_us(tx.settings.forecast_window)
-    producer.history = producer.history.record(tx.now_us, beat.lendable_slabs, window_us)
-    forecast_slabs = tx.market.forecaster.sellable_slabs(producer.history, tx.now_us)
-    producer.sellable_slabs = min(forecast_slabs, beat.lendable_slabs)
-    offers.refresh(producer)
+    forecasts.observe(tx, producer, beat)
 
 
 def _changed_meters(

@@ -3,14 +3,20 @@
 from sqlalchemy import select
 
 from memtrade_broker.clock import seconds_until, to_datetime
+from memtrade_broker.forecast.service import free_mib
+from memtrade_broker.forecast.views import current_bytes
 from memtrade_broker.leases.views import revocations
 from memtrade_broker.market import Transaction
 from memtrade_broker.tables import GrantRow, LeaseRow, ProducerRow
 from memtrade_protocol import models
+from memtrade_protocol.units import MIB
 
 
 def show(tx: Transaction, producer: ProducerRow) -> models.Producer:
     heartbeat_us = producer.last_heartbeat_us
+    owner_free_mib = free_mib(
+        producer.capacity_bytes, producer.owner_bytes, producer.headroom_bytes
+    )
     return models.Producer(
         id=producer.id,
         account_id=producer.account_id,
@@ -23,6 +29,9 @@ def show(tx: Transaction, producer: ProducerRow) -> models.Producer:
         lendable_slabs=producer.lendable_slabs,
         leased_slabs=producer.leased_slabs,
         free_slabs=producer.free_slabs,
+        free_bytes=owner_free_mib * MIB,
+        forecast_bytes=current_bytes(tx, producer),
+        floor_nanousd_per_gib_hour=producer.floor_nanousd_per_gib_hour,
         reputation=producer.reputation,
         earned_nanousd=producer.earned_nanousd,
         last_heartbeat_at=to_datetime(heartbeat_us) if heartbeat_us else None,

@@ -26,8 +26,26 @@ def serve(
         str | None,
         typer.Option(metavar="HOST:PORT", help="Port 0 picks one. Default: 127.0.0.1:8470."),
     ] = None,
+    spot: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FEED", help="aws, aws:TYPE, a file, or dollars per GiB-hour. Default: 0.0016."
+        ),
+    ] = None,
+    policy: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="revenue, volume, fixed[:SHARE] or file.py:Class. Default: revenue.",
+        ),
+    ] = None,
     price: Annotated[
-        str | None, typer.Option(metavar="USD", help="Dollars per GiB-hour. Default: 0.0004.")
+        str | None,
+        typer.Option(metavar="USD", help="A fixed price per GiB-hour, in place of a policy."),
+    ] = None,
+    risk: Annotated[
+        str | None,
+        typer.Option(metavar="SHARE", help="Of sold memory, to be revoked early. Default: 1%."),
     ] = None,
     commission: Annotated[
         str | None, typer.Option(metavar="SHARE", help="The broker's share. Default: 5%.")
@@ -43,7 +61,15 @@ def serve(
         from memtrade_broker.settings import BrokerSettings
 
     settings = BrokerSettings.load(
-        config, database=database, listen=listen, price=price, commission=commission, zone=zone
+        config,
+        database=database,
+        listen=listen,
+        spot=spot,
+        policy=policy,
+        price=price,
+        risk=risk,
+        commission=commission,
+        zone=zone,
     )
     server.serve(settings, lambda url: print(f"listening on {url}", flush=True))
 

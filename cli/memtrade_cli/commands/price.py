@@ -1,5 +1,6 @@
 """`memtrade price`."""
 
+from datetime import datetime
 from typing import Annotated
 
 import typer
@@ -9,6 +10,7 @@ from memtrade_cli.amounts import format_price, format_slabs
 from memtrade_cli.connection import chosen_zone, connect
 from memtrade_cli.lease_options import ZoneOption
 from memtrade_cli.output import ConfigOption, JsonOption, TokenOption, UrlOption
+from memtrade_protocol.units import format_usd
 
 app = typer.Typer()
 
@@ -30,18 +32,38 @@ def price(
         output.print_json(found)
     elif isinstance(found, list):
         output.print_table(
-            ["Since", "Zone", "Price"],
-            [(at.created_at, at.zone, format_price(at.price_nanousd_per_gib_hour)) for at in found],
+            ["Since", "Zone", "Price", "Spot"],
+            [
+                (
+                    at.created_at,
+                    at.zone,
+                    format_price(at.price_nanousd_per_gib_hour),
+                    format_usd(at.spot_nanousd_per_gib_hour),
+                )
+                for at in found
+            ],
             empty="No price has been recorded.",
         )
     else:
         output.print_report(
             {
                 "Price": format_price(found.price_nanousd_per_gib_hour),
+                "Spot": format_price(found.spot_nanousd_per_gib_hour),
+                "Policy": found.policy,
+                "Risk": f"{found.risk * 100:g}% of sold memory revoked early",
                 "Commission": f"{found.commission * 100:g}% of the price",
                 "Zone": found.zone,
                 "Producers": found.producers,
                 "For sale": format_slabs(found.free_slabs),
+                "Held by floors": format_slabs(found.withheld_slabs),
                 "Leased": format_slabs(found.leased_slabs),
             }
         )
+        warn_of_old_spot(found.spot_error, found.spot_at)
+
+
+def warn_of_old_spot(error: str | None, since: datetime | None = None) -> None:
+    if error:
+        age = f", from {output.cell(since)}" if since else ""
+        message = f"The spot feed is failing, so this is its last good price{age}: {error}"
+        output.print_line(message, "yellow")

@@ -61,6 +61,9 @@ def run(
     headroom: Annotated[
         str | None, option("SIZE", "Kept free for you. Default: a tenth, at least 256MiB.")
     ] = None,
+    floor_price: Annotated[
+        str | None, option("USD", "Lend only at this price per GiB-hour or more. Default: 0.")
+    ] = None,
     listen: Annotated[
         str | None, option("HOST:PORT", "For consumers; port 0 picks one. Default: 0.0.0.0:8471.")
     ] = None,
@@ -100,6 +103,7 @@ def run(
         config,
         lend=lend,
         headroom=headroom,
+        floor_price=floor_price,
         listen=listen,
         advertise=advertise,
         bandwidth=bandwidth,

@@ -6,8 +6,10 @@ from rich.text import Text
 from memtrade_cli import lease_options as options
 from memtrade_cli import output
 from memtrade_cli.amounts import counted, format_price, format_slabs
+from memtrade_cli.commands.price import warn_of_old_spot
 from memtrade_cli.connection import chosen_zone, connect
 from memtrade_cli.output import ConfigOption, JsonOption, TokenOption, UrlOption
+from memtrade_protocol.models import Quote
 from memtrade_protocol.units import format_duration, format_usd
 
 app = typer.Typer()
@@ -47,7 +49,15 @@ def quote(
         found = broker.quote(request)
     if as_json:
         output.print_json(found)
-        return
+    else:
+        _print_quote(found)
+
+
+def _print_quote(found: Quote) -> None:
+    spot = format_price(found.spot_nanousd_per_gib_hour)
+    transfer = (
+        f"{format_usd(found.transfer_nanousd_per_gb)} per GB that crosses zones, not in the total"
+    )
     supply = f"{format_slabs(found.available_slabs)} on {counted(found.producers, 'producer')}"
     output.print_report(
         {
@@ -56,9 +66,13 @@ def quote(
             "Zone": found.zone,
             "Price": format_price(found.price_nanousd_per_gib_hour),
             "Total": Text(format_usd(found.total_nanousd), "bold"),
+            "Saving": f"{found.saving:.0%} against spot at {spot}",
+            "Transfer": transfer if found.transfer_nanousd_per_gb else "no fee",
+            "Risk": f"{found.risk * 100:g}% of sold memory revoked early",
             "Available": supply,
             "Can be placed": output.cell(f"no, limited by {found.constraint}", "yellow")
             if found.constraint
             else Text("yes", "green"),
         }
     )
+    warn_of_old_spot(found.spot_error)

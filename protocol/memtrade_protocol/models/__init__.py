@@ -30,10 +30,12 @@ from memtrade_protocol.models.prices import Price, PricePoint, Quote
 from memtrade_protocol.models.producers import (
     Assignment,
     Assignments,
+    ForecastPoint,
     GrantStatus,
     Heartbeat,
     Producer,
     ProducerDrain,
+    ProducerForecast,
     ProducerRegister,
     ProducerState,
 )
@@ -46,6 +48,7 @@ __all__ = [
     "Assignments",
     "Event",
     "FailureReport",
+    "ForecastPoint",
     "Grant",
     "GrantSlabs",
     "GrantStatus",
@@ -64,6 +67,7 @@ __all__ = [
     "Problem",
     "Producer",
     "ProducerDrain",
+    "ProducerForecast",
     "ProducerRegister",
     "ProducerState",
     "Quote",

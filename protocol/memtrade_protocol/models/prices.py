@@ -12,9 +12,15 @@ class Price(Reply):
     kind: str
     tier: str
     price_nanousd_per_gib_hour: int
+    spot_nanousd_per_gib_hour: int = Field(description="The last good spot price, or the anchor.")
+    spot_at: datetime | None = Field(description="When the feed last gave it, if it ever has.")
+    spot_error: str | None = Field(description="Set while the spot feed is failing.")
+    policy: str = Field(description="The name of the price policy.")
+    risk: float = Field(description="The share of sold memory that may be revoked early.")
     commission: float = Field(description="The broker's share of each payment.")
     producers: int
-    free_slabs: int
+    free_slabs: int = Field(description="For sale at this price, for the shortest term.")
+    withheld_slabs: int = Field(description="Free, but with a floor above this price.")
     leased_slabs: int
 
 
@@ -22,6 +28,7 @@ class PricePoint(Reply):
     id: int
     zone: str
     price_nanousd_per_gib_hour: int
+    spot_nanousd_per_gib_hour: int
     created_at: datetime
 
 
@@ -35,4 +42,11 @@ class Quote(Reply):
     duration_seconds: float
     price_nanousd_per_gib_hour: int
     total_nanousd: int = Field(description="For all `slabs` over one term.")
+    risk: float = Field(description="The market's risk, or the request's if that is lower.")
+    transfer_nanousd_per_gb: int = Field(
+        description="The fee for traffic between zones if the zone is `any`, and otherwise 0."
+    )
+    spot_nanousd_per_gib_hour: int
+    saving: float = Field(description="1 - price / spot, before any transfer fee.")
+    spot_error: str | None = Field(description="Set while the spot price is an old one.")
     constraint: str | None = Field(description="What would keep it from being placed, if any.")

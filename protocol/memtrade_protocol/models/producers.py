@@ -11,6 +11,7 @@ from memtrade_protocol.models.common import (
     Fraction,
     Id,
     Name,
+    Nanousd,
     Reply,
     Request,
     SlabId,
@@ -47,10 +48,12 @@ class Heartbeat(Request):
 
     capacity_bytes: Bytes = Field(description="The machine's memory, or its container's limit.")
     owner_bytes: Bytes = Field(description="What the owner uses, our own stores left out.")
+    headroom_bytes: Bytes = Field(0, description="Kept free for the owner, and never lent.")
     resident_bytes: Bytes = Field(0, description="What the leased slabs occupy.")
     lendable_slabs: int = Field(
         ge=0, le=1 << 20, description="All that it can lend now, leased slabs included."
     )
+    floor_nanousd_per_gib_hour: Nanousd = Field(0, description="No term starts below this price.")
     cpu_idle: Fraction = 1
     bandwidth_bytes_per_second: Bytes = Field(description="The cap for all leases together.")
     traffic_bytes_per_second: Bytes = 0
@@ -74,11 +77,36 @@ class Producer(Reply):
     capacity_bytes: int
     lendable_slabs: int
     leased_slabs: int
-    free_slabs: int = Field(description="What the broker would still sell.")
+    free_slabs: int = Field(description="What the broker would still sell for the shortest term.")
+    free_bytes: int = Field(description="What the owner leaves free now, beyond its headroom.")
+    forecast_bytes: int | None = Field(
+        description="What should stay free for an hour, at the market's risk. None for a newcomer."
+    )
+    floor_nanousd_per_gib_hour: int
     reputation: float
     earned_nanousd: int
     last_heartbeat_at: datetime | None
     created_at: datetime
+
+
+class ForecastPoint(Reply):
+    at: datetime = Field(description="The end of a step.")
+    free_bytes: int = Field(description="The least that the owner left free in that step.")
+    forecast_bytes: int | None = Field(description="The bound made then for the term after it.")
+    actual_bytes: int | None = Field(description="The least free in that term, if all was seen.")
+
+
+class ProducerForecast(Reply):
+    producer_id: str
+    risk: float
+    term_seconds: float
+    step_seconds: float
+    model: str | None = Field(description="Such as `ARIMA(1,1,0)`, once one has been tuned.")
+    tuned_at: datetime | None
+    shortfall: float | None = Field(
+        description="The share of these points' forecasts that did not stay free; compare `risk`."
+    )
+    points: list[ForecastPoint] = Field(description="Oldest first. Silent steps are left out.")
 
 
 class Assignment(Reply):

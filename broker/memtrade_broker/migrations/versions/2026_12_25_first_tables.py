@@ -14,9 +14,11 @@ def upgrade() -> None:
     _create_events()
     _create_ledger()
     _create_market()
+    _create_zones()
     _create_prices()
     _create_leases()
     _create_producers()
+    _create_histories()
     _create_tokens()
     _create_grants()
     _create_latencies()
@@ -110,14 +112,32 @@ def _create_market() -> None:
     )
 
 
+def _create_zones() -> None:
+    op.create_table(
+        "zones",
+        sa.Column("zone", sa.String(), nullable=False),
+        sa.Column("price_nanousd_per_gib_hour", sa.BigInteger(), nullable=False),
+        sa.Column("priced_us", sa.BigInteger(), nullable=False),
+        sa.Column("setup", sa.String(), nullable=True),
+        sa.Column("memory", sa.JSON(), nullable=False),
+        sa.Column("requests", sa.JSON(), nullable=False),
+        sa.Column("spot_nanousd_per_gib_hour", sa.BigInteger(), nullable=False),
+        sa.Column("spot_us", sa.BigInteger(), nullable=True),
+        sa.Column("spot_error", sa.String(), nullable=True),
+        sa.PrimaryKeyConstraint("zone", name="pk_zones"),
+    )
+
+
 def _create_prices() -> None:
     op.create_table(
         "prices",
         sa.Column("id", SERIAL, nullable=False),
         sa.Column("zone", sa.String(), nullable=False),
         sa.Column("price_nanousd_per_gib_hour", sa.BigInteger(), nullable=False),
+        sa.Column("spot_nanousd_per_gib_hour", sa.BigInteger(), nullable=False),
         sa.Column("created_us", sa.BigInteger(), nullable=False),
         sa.PrimaryKeyConstraint("id", name="pk_prices"),
+        sqlite_autoincrement=True,
     )
     op.create_index("ix_prices_zone_id", "prices", ["zone", "id"])
 
@@ -186,11 +206,14 @@ def _create_producers() -> None:
         sa.Column("last_heartbeat_us", sa.BigInteger(), nullable=True),
         sa.Column("capacity_bytes", sa.BigInteger(), nullable=False),
         sa.Column("owner_bytes", sa.BigInteger(), nullable=False),
+        sa.Column("headroom_bytes", sa.BigInteger(), nullable=False),
+        sa.Column("floor_nanousd_per_gib_hour", sa.BigInteger(), nullable=False),
         sa.Column("lendable_slabs", sa.BigInteger(), nullable=False),
         sa.Column("cpu_idle", sa.Double(), nullable=False),
         sa.Column("bandwidth", sa.BigInteger(), nullable=False),
         sa.Column("traffic", sa.BigInteger(), nullable=False),
         sa.Column("history", sa.Text(), nullable=False),
+        sa.Column("forecast", sa.Text(), nullable=True),
         sa.Column("sellable_slabs", sa.BigInteger(), nullable=False),
         sa.Column("leased_slabs", sa.BigInteger(), nullable=False),
         sa.Column("reserved_bandwidth", sa.BigInteger(), nullable=False),
@@ -226,6 +249,22 @@ def _create_producers() -> None:
     op.create_index("ix_producers_state_zone", "producers", ["state", "zone"])
 
 
+def _create_histories() -> None:
+    op.create_table(
+        "histories",
+        sa.Column("producer_id", sa.String(), nullable=False),
+        sa.Column("free_mib", sa.LargeBinary(), nullable=False),
+        sa.Column("forecast_mib", sa.LargeBinary(), nullable=False),
+        sa.Column("extended_us", sa.BigInteger(), nullable=False),
+        sa.Column("tuned_us", sa.BigInteger(), nullable=True),
+        sa.Column("due_us", sa.BigInteger(), nullable=True),
+        sa.ForeignKeyConstraint(["producer_id"], ["producers.id"], name="fk_histories_producer_id"),
+        sa.PrimaryKeyConstraint("producer_id", name="pk_histories"),
+    )
+    op.create_index("ix_histories_due_us", "histories", ["due_us"])
+    op.create_index("ix_histories_extended_us", "histories", ["extended_us"])
+
+
 def _create_tokens() -> None:
     op.create_table(
         "tokens",
@@ -256,6 +295,7 @@ def _create_grants() -> None:
         sa.Column("bandwidth", sa.BigInteger(), nullable=False),
         sa.Column("commission_ppm", sa.BigInteger(), nullable=False),
         sa.Column("paid_nanousd", sa.BigInteger(), nullable=False),
+        sa.Column("is_priced_out", sa.Boolean(), nullable=False),
         sa.ForeignKeyConstraint(["lease_id"], ["leases.id"], name="fk_grants_lease_id"),
         sa.ForeignKeyConstraint(["producer_id"], ["producers.id"], name="fk_grants_producer_id"),
         sa.PrimaryKeyConstraint("id", name="pk_grants"),

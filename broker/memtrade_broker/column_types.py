@@ -1,0 +1,85 @@
+"""How the broker's immutable values are stored in one column each."""
+
+import functools
+import json
+from dataclasses import astuple
+from typing import Any
+
+from sqlalchemy import Dialect, LargeBinary, Text, TypeDecorator
+
+from memtrade_broker.forecast.outlook import Outlook
+from memtrade_broker.forecast.series import Series
+from memtrade_broker.forecast.supply import Forecast, SupplyHistory
+from memtrade_broker.ledger.meter import Meter, Slab
+from memtrade_broker.producers.reputation import TrackRecord
+
+
+class MeterText(TypeDecorator[Meter]):
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: Meter | None, dialect: Dialect) -> str:
+        assert value is not None
+        return json.dumps([value.rates, value.slabs, value.next_slab_id, value.accrued_units])
+
+    def process_result_value(self, value: Any, dialect: Dialect) -> Meter:
+        rates, slabs, *counts = json.loads(value)
+        return Meter(tuple(map(tuple, rates)), tuple(Slab(*slab) for slab in slabs), *counts)
+
+
+class HistoryText(TypeDecorator[SupplyHistory]):
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: SupplyHistory | None, dialect: Dialect) -> str:
+        assert value is not None
+        return json.dumps([value.lows, value.step, value.step_free_mib, value.unseen_free_mib])
+
+    def process_result_value(self, value: Any, dialect: Dialect) -> SupplyHistory:
+        lows, *rest = json.loads(value)
+        return SupplyHistory(tuple(map(tuple, lows)), *rest)
+
+
+class TrackRecordText(TypeDecorator[TrackRecord]):
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: TrackRecord | None, dialect: Dialect) -> str:
+        assert value is not None
+        return json.dumps(astuple(value))
+
+    def process_result_value(self, value: Any, dialect: Dialect) -> TrackRecord:
+        at_us, kept, revoked, reports = json.loads(value)
+        return TrackRecord(at_us, kept, revoked, tuple(map(tuple, reports)))
+
+
+class ForecastText(TypeDecorator[Forecast]):
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: Forecast | None, dialect: Dialect) -> str | None:
+        if value is None:
+            return None
+        return json.dumps([value.outlook.to_json(), value.step, value.capacity_mib])
+
+    def process_result_value(self, value: Any, dialect: Dialect) -> Forecast | None:
+        return None if value is None else _parse_forecast(value)
+
+
+class SeriesBytes(TypeDecorator[Series]):
+    impl = LargeBinary
+    cache_ok = True
+
+    def process_bind_param(self, value: Series | None, dialect: Dialect) -> bytes:
+        assert value is not None
+        return value.to_bytes()
+
+    def process_result_value(self, value: Any, dialect: Dialect) -> Series:
+        return Series.from_bytes(bytes(value))
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse_forecast(text: str) -> Forecast:
+    """One placement after another reads the same best producers."""
+    outlook, step, capacity_mib = json.loads(text)
+    return Forecast(Outlook.from_json(outlook), step, capacity_mib)
