@@ -1,7 +1,9 @@
 """Finds the points of curves in the text of one file. None stands for an unreadable row."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -29,6 +31,7 @@ _ENDINGS = re.compile(
     r"(\.(oraclegeneral|sample\d+|sort|bin|lcs|vscsi|csv|tsv|txt|dat|zst|gz|xz|bz2))+$",
     re.IGNORECASE,
 )
+_SUMMARY = re.compile(r"(grand )?totals?:?|sum", re.IGNORECASE)
 _UNIT = r"[kmgt]i?b|bytes|b"
 _COUNT = r"objects|items|keys|entries"
 _SHARE = r"( ?(ratio|rate|pct|percent|percentage|%))"
@@ -61,6 +64,7 @@ class NoCurves(InvalidInput):
 
 
 def points_from_text(text: str, name: str) -> list[Point | None]:
+    text = unicodedata.normalize("NFKC", text)
     lines = [line for line in text.splitlines() if _RESULT_WORDS.search(line)]
     results = [_RESULT_LINE.search(line) for line in lines]
     if any(results):
@@ -103,15 +107,19 @@ def _from_table(table: Table) -> list[Point | None]:
             f"{table.name} has no {' or '.join(missing)} column; give libCacheSim results, or a "
             "table with the columns size and miss_ratio (or hit_ratio)"
         )
-    count = len(table.rows)
-    names = table.cells(columns["name"]) if "name" in columns else [_stem(table.name)] * count
+    rows = [row for row in table.rows if not _SUMMARY.fullmatch(row[0])]
+    left_out = table.overlong_rows + len(table.rows) - len(rows)
+    table, count = replace(table, rows=rows), len(rows)
+    names = table.cells(columns["name"]) if "name" in columns else [""] * count
+    any_named = any(names)
     policies = table.cells(columns["policy"]) if "policy" in columns else [""] * count
     rates = table.numbers(columns["rate"]) if "rate" in columns else [None] * count
     rate_unit = 1000 if "kqps" in _label(table, columns.get("rate")) else 1
     sizes, counts_objects = _sizes(table, columns["size"])
     ratios = _miss_ratios(table, columns["ratio"], sizes, names)
-    points: list[Point | None] = [None] * table.overlong_rows
+    points: list[Point | None] = [None] * left_out
     for name, policy, size, ratio, rate in zip(names, policies, sizes, ratios, rates, strict=True):
+        name = name if any_named else _stem(table.name)
         if not name or size is None or size < 0 or ratio is None or not 0 <= ratio <= 1:
             points.append(None)
         else:

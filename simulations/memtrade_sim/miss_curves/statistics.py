@@ -22,7 +22,9 @@ def is_statistics(head: str) -> bool:
 
 
 def clusters_from_text(text: str, name: str) -> dict[str, Cluster]:
-    table = read_table(text, name)
+    # A first row of nothing but N/A would pass for the header.
+    lines = (it for it in text.splitlines() if it.upper().count("N/A") < len(_COLUMNS) - 1)
+    table = read_table("\n".join(lines), name)
     header = table.header or []
     found = [next((it for it in header if re.match(column, it)), "") for column in _COLUMNS]
     if not all(found):

@@ -15,6 +15,8 @@ LISTING_DEADLINE_SECONDS = 20.0
 MAX_PAGES = 100
 MAX_FILTER_VALUES = 100
 
+_STALE_CREDENTIALS = {"AuthFailure", "ExpiredToken", "RequestExpired"}
+
 
 class Refused(SpotUnavailable):
     """AWS answered, but with an error."""
@@ -24,8 +26,7 @@ class Ec2:
     """One region. Every failure is a SpotUnavailable."""
 
     def __init__(self, region: str | None, timeout_seconds: float = CALL_TIMEOUT_SECONDS) -> None:
-        # Unlike the AWS CLI, boto3 reads only AWS_DEFAULT_REGION.
-        self._region = region or os.environ.get("AWS_REGION") or None
+        self._region = region
         self._timeout_seconds = timeout_seconds
         self._client: Any = None
 
@@ -94,8 +95,9 @@ class Ec2:
             message = "no AWS credentials were found; set AWS_PROFILE, or use a file or an anchor"
             raise SpotUnavailable(message) from error
         except exceptions.ClientError as error:
-            self._client = None
             code = error.response.get("Error", {}).get("Code")
+            if code in _STALE_CREDENTIALS:
+                self._client = None
             if code == "UnauthorizedOperation":
                 raise Refused(f"AWS refused {action}; allow it in the IAM policy") from error
             raise Refused(f"AWS refused {action}: {_one_line(error)}") from error
@@ -112,7 +114,9 @@ class Ec2:
             # The feed tries again by itself, without holding up its caller.
             retries={"total_max_attempts": 1},
         )
-        return boto3.Session().client("ec2", region_name=self._region, config=config)
+        # Unlike the AWS CLI, boto3 reads only AWS_DEFAULT_REGION.
+        region = self._region or os.environ.get("AWS_REGION") or None
+        return boto3.Session().client("ec2", region_name=region, config=config)
 
 
 def _one_line(error: Exception) -> str:

@@ -1,5 +1,6 @@
 """Where a running broker gets the spot price: AWS, a file, or a fixed anchor."""
 
+import os
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -87,8 +88,8 @@ def open_feed(spec: str) -> SpotFeed:
     try:
         anchor = parse_usd(spec)
     except InvalidInput:
-        path = Path(spec).expanduser()
-        if spec and path.exists():
+        path = Path(os.path.expanduser(spec))  # noqa: PTH111 - pathlib raises for an unknown user.
+        if spec and os.access(path, os.F_OK):
             return FileFeed(path.absolute())
         raise InvalidInput(
             f"the spot feed {spec!r} is not a file that exists; give a file, aws, aws:TYPE or "

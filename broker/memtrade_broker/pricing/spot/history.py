@@ -5,16 +5,20 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, takewhile
+from statistics import median_low
 from typing import NamedTuple
 
 from memtrade_broker.pricing.spot.instances import memory_from_name, region_of
 from memtrade_protocol.errors import InvalidInput, MemtradeError
+from memtrade_protocol.files.times import DAY_SECONDS
 from memtrade_protocol.units import GIB, format_duration
 
 LINUX = "Linux/UNIX"
 PER_GIB = "per GiB"
 """Stands for the instance type in a record whose price is already for one GiB."""
+# A type whose last price is this old has been retired, or its part of the history has ended.
+RETIRED_AFTER_SECONDS = 30 * DAY_SECONDS
 _NAMES_SHOWN = 6
 
 
@@ -57,8 +61,10 @@ class SpotHistory:
     def describe(self) -> str:
         span = format_duration(self.end_seconds - self.start_seconds)
         what = _name_or_count(self.instance_types, "instance types")
+        if len(self.instance_types) > 1 or len(self.zones) > 1:
+            what = f"cheapest of {what}"
         line = f"{self.records:,} spot prices over {span} ({what}"
-        line += f", {_name_or_count(self.zones, 'zones')})" if self.zones else ")"
+        line += f" in {_name_or_count(self.zones, 'zones')})" if self.zones else ")"
         return f"{line}; rows dropped: {list_counts(self.dropped)}" if self.dropped else line
 
 
@@ -87,7 +93,7 @@ def build_history(
         kept = [record for record in records if matches(record)]
         if not kept:
             present = _list_names(getattr(r, what.replace(" ", "_")) for r in records)
-            raise InvalidInput(f"no spot price is for the {what} {wanted}; there is {present}")
+            raise InvalidInput(f"no spot price is for the {what} {wanted}; there is only {present}")
         dropped[f"of another {what}"] += len(records) - len(kept)
         records = kept
 
@@ -107,19 +113,22 @@ def build_history(
     if not sized:
         raise InvalidInput(
             f"the memory of the instance type ({_list_names(types)}) is not known; "
-            "name one instance type and give its memory"
+            "give the instance's memory, or a list of instance types"
         )
     distinct = sorted(set(sized))
     dropped["of unknown memory size"] += len(records) - len(sized)
     dropped["duplicate"] += len(sized) - len(distinct)
-    times, prices = _follow_cheapest(distinct, sizes)
+    # Spot caps the market's price, so of two prices for one moment the lower is the safe one.
+    lowest = [next(rivals) for _, rivals in groupby(distinct, key=lambda record: record[:-1])]
+    dropped["undercut at the same moment"] += len(distinct) - len(lowest)
+    times, prices = _follow_cheapest(lowest, sizes)
     return SpotHistory(
         times,
         prices,
         end_seconds=distinct[-1].seconds,
         instance_types=sorted(name for name in types if name and sizes[name]),
         zones=sorted({record.zone for record in distinct} - {""}),
-        records=len(distinct),
+        records=len(lowest),
         dropped=dict(+dropped),
     )
 
@@ -129,21 +138,34 @@ def _follow_cheapest(
 ) -> tuple[list[float], list[int]]:
     times: list[float] = []
     prices: list[int] = []
-    latest: dict[tuple[str, ...], int] = {}
+    latest: dict[tuple[str, str, str], int] = {}
+    last_seconds = {(r.zone, r.instance_type, r.product): r.seconds for r in records}
+    opening_seconds = _opening_seconds(records)
     # Prices that were since replaced stay in the heap until they come to the top.
-    heap: list[tuple[int, tuple[str, ...]]] = []
+    heap: list[tuple[int, tuple[str, str, str]]] = []
     for seconds, changes in groupby(records, key=lambda record: record.seconds):
         for record in changes:
             series = (record.zone, record.instance_type, record.product)
             price = record.price_nanousd_per_hour * GIB / sizes_bytes[record.instance_type]
             latest[series] = max(round(price), 1)
             heapq.heappush(heap, (latest[series], series))
-        while latest[heap[0][1]] != heap[0][0]:
+        if seconds < opening_seconds:
+            continue
+        retired_seconds = seconds - RETIRED_AFTER_SECONDS
+        while latest[heap[0][1]] != heap[0][0] or last_seconds[heap[0][1]] < retired_seconds:
             heapq.heappop(heap)
         if not prices or prices[-1] != heap[0][0]:
             times.append(seconds)
             prices.append(heap[0][0])
     return times, prices
+
+
+def _opening_seconds(records: Sequence[SpotRecord]) -> float:
+    """When half of the first day's types have a price. The very first alone may be the dearest."""
+    firsts: dict[tuple[str, str, str], float] = {}
+    for record in takewhile(lambda it: it.seconds < records[0].seconds + DAY_SECONDS, records):
+        firsts.setdefault((record.zone, record.instance_type, record.product), record.seconds)
+    return median_low(firsts.values())
 
 
 def _system(product: str) -> str:
@@ -159,5 +181,5 @@ def _list_names(names: Iterable[str]) -> str:
 
 def _name_or_count(names: Sequence[str], plural: str) -> str:
     if len(names) > 1:
-        return f"cheapest of {len(names)} {plural}"
+        return f"{len(names)} {plural}"
     return names[0] if names else "one instance type"

@@ -46,6 +46,7 @@ _GIB_BY_IRREGULAR_TYPE = {
     "c5n.18xlarge": 192,
     "cc2.8xlarge": 60.5,
     "cg1.4xlarge": 22.5,
+    "hi1.4xlarge": 60.5,
     "hs1.8xlarge": 117,
     "m1.small": 1.7,
     "p2.16xlarge": 732,

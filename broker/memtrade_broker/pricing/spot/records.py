@@ -2,7 +2,9 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from memtrade_broker.pricing.spot.history import PER_GIB, SpotRecord
@@ -36,7 +38,7 @@ _LOOKS: dict[str, Callable[[str], object]] = {
 }
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[\]{])')
 _BETWEEN_DOCUMENTS = re.compile(r"[\s,]*")
-_PAGING_LINE = re.compile(r"^(NEXTTOKEN\b.*|None)$", re.MULTILINE | re.IGNORECASE)
+_NOT_DATA_LINE = re.compile(r"^(NEXTTOKEN\b.*|None|```.*|//.*)$", re.MULTILINE | re.IGNORECASE)
 # The CLI's text has tabs, which become spaces when copied from a terminal. Products have spaces.
 _SPACED_LINE = re.compile(
     r"^ *SPOTPRICEHISTORY +(\S+) +(?:(\S+) +)?(\w\S*\.\S+) +(\S.*?) +([\d.,]+) +(\S.*)$",
@@ -49,8 +51,9 @@ class NoSpotPrices(InvalidInput):
 
 
 def records_from_text(text: str, name: str, day_first: bool | None) -> list[SpotRecord | None]:
+    text = _NOT_DATA_LINE.sub("", unicodedata.normalize("NFKC", text))
     if not _JSON_START.match(text):
-        text = _SPACED_LINE.sub(r"\1\t\2\t\3\t\4\t\5\t\6", _PAGING_LINE.sub("", text))
+        text = _SPACED_LINE.sub(r"\1\t\2\t\3\t\4\t\5\t\6", text)
         return _from_table(read_table(text, name), day_first) if text.strip() else []
     rows = [row for document in json_documents(text, name) for row in _rows_in(document)]
     objects = [row for row in rows if isinstance(row, dict)]
@@ -107,6 +110,7 @@ def _letters(name: object) -> str:
 
 
 def _from_table(table: Table, day_first: bool | None) -> list[SpotRecord | None]:
+    table = _with_date_and_time_joined(table)
     columns = _find_columns(table)
     if missing := [role for role in ("time", "price") if role not in columns]:
         raise NoSpotPrices(
@@ -135,6 +139,14 @@ def _from_table(table: Table, day_first: bool | None) -> list[SpotRecord | None]
             price = round(usd * NANOUSD_PER_USD)
             records.append(SpotRecord(seconds, zone or zone_id, zone_id, kind, product, price))
     return records
+
+
+def _with_date_and_time_joined(table: Table) -> Table:
+    if not table.header or not {"date", "time"} <= set(table.header):
+        return table
+    moments = map(" ".join, zip(table.cells("date"), table.cells("time"), strict=True))
+    rows = [[moment.strip(), *row] for moment, row in zip(moments, table.rows, strict=True)]
+    return replace(table, header=["timestamp", *table.header], rows=rows)
 
 
 def _find_columns(table: Table) -> dict[str, int]:
