@@ -108,7 +108,8 @@ class Exchange:
             for grant in grants:
                 self._settle(grant, step)
         self._expiring.clear()
-        assert not any(self.lent_slabs) and not any(self.leased_slabs)
+        assert not any(self.lent_slabs)
+        assert not any(self.leased_slabs)
         assert self.books.held_nanousd == 0 == sum(vars(self.books).values())
 
     def _grant(self, step: int, consumer: int, producer: int, slabs: int, price: int) -> None:
