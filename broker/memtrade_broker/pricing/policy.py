@@ -83,14 +83,14 @@ def decide(policy: PricePolicy, snapshot: ZoneSnapshot) -> Decision:
             fault = f"returned {answer!r:.60}, not a number of nano-dollars from 0 up"
         else:
             try:
-                return Decision(min(int(round(answer)), spot), _stored(shown.memory))
+                return Decision(round(min(float(answer), spot)), _stored(shown.memory))
             except (TypeError, ValueError, RecursionError) as error:
                 fault = f"left a memory that cannot be stored: {error}"
     return Decision(min(last, spot), snapshot.memory, " ".join(fault.split())[:300])
 
 
 def _is_price(answer: Any) -> bool:
-    return bool(0 <= answer < math.inf)
+    return bool(0 <= answer < 2**63)
 
 
 def _stored(memory: Mapping[str, Any]) -> dict[str, Any]:
