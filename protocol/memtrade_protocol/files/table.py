@@ -18,7 +18,9 @@ SEPARATORS = ";\t|, "
 SAMPLE_ROWS = 60
 SAMPLE_CHARACTERS = 1 << 18
 
-_COMMENT = re.compile(r'^"?(#.*|sep=.*|[-+|=: ]{3,})$', re.MULTILINE)
+_COMMENT = re.compile(r'^"?(#.*|sep=.*|```.*|[-+|=: ]{3,})$', re.MULTILINE)
+# Spreadsheets' errors and names such as #12 open a row of data, not a comment.
+_NUMBERED_CELL = re.compile(r"#([A-Z/0]+[!?]|N/A|\d+)")
 
 Column = int | str
 
@@ -74,6 +76,8 @@ def read_table(text: str, name: str) -> Table:
     """Titles, comments, blank rows and repeats of the header are left out."""
     text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     start = _COMMENT.sub("", text[:SAMPLE_CHARACTERS])
+    if 0 < start.count("\t") == start.count(",\t"):  # The tabs only pad.
+        text, start = text.replace(",\t", ","), start.replace(",\t", ",")
     separator = max(SEPARATORS, key=lambda separator: _fit(start, separator))
     try:
         rows = list(_split(text, separator))
@@ -139,7 +143,7 @@ def _filled(row: list[str]) -> int:
 
 
 def _is_comment(row: list[str]) -> bool:
-    return row[0].startswith(("#", "sep="))
+    return row[0].startswith(("#", "sep=", "```")) and not _NUMBERED_CELL.fullmatch(row[0])
 
 
 def _take_header(rows: list[list[str]]) -> tuple[list[str] | None, list[list[str]]]:

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 from statistics import median
 
 from memtrade_protocol.errors import InvalidInput
-from memtrade_protocol.files.numbers import parse_numbers, split_quantity
+from memtrade_protocol.files.numbers import parse_numbers
 
 DAY_SECONDS = 86_400
 # As seconds this is the year 5138, and as milliseconds 1973.
@@ -28,9 +28,9 @@ _COMPACT = re.compile(r"(20\d\d[01]\d[0-3]\d)(\d{4}|\d{6})?")
 
 
 def looks_like_date(cell: str) -> bool:
-    return not split_quantity(cell)[0].isdecimal() and any(
-        _moment(cell, day_first) is not None for day_first in (True, False)
-    )
+    if cell.replace(".", "", 1).isdecimal():
+        return False
+    return any(_moment(cell, day_first) is not None for day_first in (True, False))
 
 
 def parse_times(

@@ -1,7 +1,7 @@
 """Decides from a table's first rows which column holds what."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from memtrade_protocol.errors import InvalidInput
@@ -17,9 +17,11 @@ from memtrade_sim.memory_trace.prometheus import (
     split_series_name,
 )
 from memtrade_sim.memory_trace.quantities import (
+    WHOLE_BY_UNIT,
     Quantity,
     other_words,
     quantity_of,
+    role_in,
     unit_in,
     words_of,
 )
@@ -38,6 +40,7 @@ _MACHINE = (
 )
 _METRIC = (r"metric( name)?|series|field|counter( ?name)?|item|variable", r"name")
 _VALUE = (r"value|val|avg|average|mean",)
+_NOT_A_MACHINE = re.compile("stat|note|comment|remark|unit|day")
 _CLOCK_ONLY = re.compile(r"\d\d?:\d\d(:[\d.,]+)? ?([ap]m)?", re.IGNORECASE)
 
 
@@ -50,6 +53,7 @@ class Layout:
     metric: int | None
     # By column: what it measures, and its machine where each has a column of its own.
     values: dict[int, tuple[Quantity | None, str]]
+    notes: Sequence[str] = ()
 
 
 def find_layout(sample: Table, options: TraceOptions) -> Layout:
@@ -61,6 +65,7 @@ class _Finder:
         self.sample, self.options = sample, options
         self.header = sample.header or [""] * sample.width
         self.unclaimed = list(range(sample.width))
+        self.notes: list[str] = []
 
     def layout(self) -> Layout:
         time, machine = self._given("time"), self._given("machine")
@@ -68,16 +73,18 @@ class _Finder:
         if (value := self._named(_VALUE, claim=False)) is not None:
             metric = self._named(_METRIC, self._is_text)
             if metric is not None and self._names_series(metric):
-                machine = self._machine() if machine is None else machine
-                return Layout(times, machine, metric, {value: (None, "")})
+                machine = self._named(_MACHINE) if machine is None else machine
+                machine = self._only_text() if machine is None else machine
+                return Layout(times, machine, metric, {value: (None, "")}, self.notes)
             if metric is not None:
                 self.unclaimed.append(metric)
         given = {at: role for role in MEMORY_ROLES if (at := self._given(role)) is not None}
-        machine = self._machine() if machine is None else machine
+        machine = self._named(_MACHINE) if machine is None else machine
         numeric = [at for at in self.unclaimed if self._mostly(at, _is_number, if_empty=True)]
         if machine is None and times and not given and (wide := self._wide(numeric)):
             return Layout(times, None, None, wide)
-        found = {at: it for at in numeric if (it := quantity_of(self.header[at]))}
+        machine = self._only_text() if machine is None else machine
+        found = self._measures(numeric)
         for at, role in given.items():
             rivals = {"capacity"} if role == "capacity" else {"used", "free"}
             found = {other: it for other, it in found.items() if it.role not in rivals}
@@ -91,7 +98,19 @@ class _Finder:
                 f"{self.sample.name} has no column of memory use ({columns}); "
                 "name it with --column used=NAME or free=NAME, or give its position for NAME"
             )
-        return Layout(times, machine, None, {at: (it, "") for at, it in found.items()})
+        return Layout(times, machine, None, {at: (it, "") for at, it in found.items()}, self.notes)
+
+    def _measures(self, numeric: list[int]) -> dict[int, Quantity]:
+        """Beside a column of used or free memory, a plain 'memory (GB)' is the machine's size."""
+        found = {at: it for at in numeric if (it := quantity_of(self.header[at]))}
+        roles = {role_in(it.label) for it in found.values()}
+        if "capacity" in roles or not roles & {"used", "free"}:
+            return found
+        for at, it in found.items():
+            if not (role_in(it.label) or other_words(it.label) or it.unit in WHOLE_BY_UNIT):
+                self.notes.append(f"{it.label!r} is read as the capacity; see --column capacity=")
+                return found | {at: replace(it, role="capacity")}
+        return found
 
     def _given(self, role: str) -> int | None:
         name = " ".join(self.options.columns.get(role, "").lower().split())
@@ -130,6 +149,8 @@ class _Finder:
         return self._mostly(at, lambda cell: not _is_number(cell) and not looks_like_date(cell))
 
     def _names_series(self, at: int) -> bool:
+        if self.header[at] not in ("name", "series"):  # These may as well name machines.
+            return True
         named = {name.lower() for name in self.options.columns.values()}
         cells = self.sample.cells(at)
         return any("{" in it or it.lower() in named or quantity_of(it) for it in cells)
@@ -155,12 +176,15 @@ class _Finder:
             raise InvalidInput(f"{self.sample.where(clock)} has times of day only; add the dates")
         return [it for it in (at, clock) if it is not None]
 
-    def _machine(self) -> int | None:
-        if (at := self._named(_MACHINE)) is not None:
-            return at
-        texts = [at for at in self.unclaimed if self._is_text(at)]
-        texts = [at for at in texts if not re.search("stat|note|comment|unit", self.header[at])]
-        return texts[0] if len(texts) == 1 else None
+    def _only_text(self) -> int | None:
+        """Where no header says 'machine', a lone column of names does."""
+        texts = [at for at in self.unclaimed if self._is_text(at) and all(self.sample.cells(at))]
+        texts = [at for at in texts if not _NOT_A_MACHINE.search(self.header[at])]
+        if len(texts) != 1:
+            return None
+        column = repr(self.header[texts[0]] or texts[0] + 1)
+        self.notes.append(f"Machines are told apart by column {column}; see --column machine=")
+        return texts[0]
 
     def _wide(self, numeric: list[int]) -> dict[int, tuple[Quantity | None, str]]:
         """A column for each machine, as Grafana exports them; empty for any other table."""
@@ -182,9 +206,7 @@ class _Finder:
         labels = [quantity.label for quantity, _ in named.values() if quantity]
         if len(labels) > len(set(labels)) and 2 * len(named) > len(headers):
             return named
-        if EVERY_SERIES not in options.columns.values() and (
-            len(headers) < 2 or any(map(_names_a_measure, headers.values()))
-        ):
+        if len(headers) < 2 or any(map(_names_a_measure, headers.values())):
             return {}
         quantity = series_quantity("", name, options)
         return {

@@ -31,7 +31,9 @@ def read_prometheus(text: str, name: str, into: Readings) -> str:
             raise NotATrace(f"{name} is JSON, but not the answer to a range query") from error
         if quantity := series_quantity(labels.get("__name__", ""), name, into.options):
             machine = machine_of(labels, into.options) or PurePosixPath(name).stem
-            seen.add(machine)
+            if (machine, quantity) in seen:
+                into.note("Some machines have several series: the least free counts, not their sum")
+            seen.add((machine, quantity))
             into.add(machine, Series(quantity, fixed(points[:, 0]), points[:, 1]))
     if not seen:
         raise NotATrace(f"{name} has no memory series; name one with --column used=METRIC")

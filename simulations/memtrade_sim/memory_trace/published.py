@@ -46,17 +46,19 @@ def read_headerless(source: Source, sample: Table, into: Readings) -> str | None
     """The format's name, or None, with the source unread, if it is none of these."""
     named = sum(bool(re.fullmatch(r"[mM]_\d+", row[0])) for row in sample.rows)
     alibaba = 2 * named > len(sample.rows)
-    if alibaba and sample.width == 7:
+    # Some tools end each row with a separator.
+    widths = {sample.width, sample.width - (not any(row[-1] for row in sample.rows))}
+    if alibaba and 7 in widths:
         return "Alibaba"  # machine_meta gives sizes only on a scale of 0 to 100.
-    if alibaba and sample.width == 9:
+    if alibaba and 9 in widths:
         return _read_alibaba(source, into, machine=0, time=1)
-    if "server_usage" in source.name and sample.width == 8:
+    if "server_usage" in source.name and 8 in widths:
         return _read_alibaba(source, into, machine=1, time=0)
-    if "machine_events" in source.name and sample.width == 6:
+    if "machine_events" in source.name and 6 in widths:
         for sheet in _sheets(source, into, 1, [0, 5]):
             _add_sizes(into, _names(sheet, 1), sheet.numbers(0), sheet.numbers(5))
         return GOOGLE_CLUSTER
-    if sample.width in (19, 20) and re.search(r"task_usage|part-\d+-of-\d+", source.name):
+    if widths & {19, 20} and re.search(r"task_usage|part-\d+-of-\d+", source.name):
         for sheet in _sheets(source, into, 4, [0, 1, 6]):
             _add_tasks(into, _names(sheet, 4), *(sheet.numbers(it) for it in (0, 1, 6)))
         return GOOGLE_CLUSTER
@@ -109,7 +111,8 @@ def read_google_2019(source: Source, into: Readings) -> str:
                 row = json.loads(line)
                 machine = str(row["machine_id"])
                 if "capacity" in row:
-                    sizes.append((machine, float(row["time"]), float(row["capacity"]["memory"])))
+                    size = float(row["capacity"].get("memory", 0))
+                    sizes.append((machine, float(row.get("time", 0)), size))
                 # A task inside an alloc is already counted in the alloc's own row.
                 elif "average_usage" in row and not int(row.get("alloc_collection_id") or 0):
                     period = float(row["start_time"]), float(row["end_time"])
@@ -132,7 +135,8 @@ def _largest_bytes(into: Readings) -> int:
     """Google gives memory as a share of its largest machine, whose size it withholds."""
     if into.options.capacity_bytes is None:
         into.note("Sizes are relative: the largest machine is taken as 64 GiB; see --capacity")
-    return into.options.capacity_bytes or ASSUMED_CAPACITY_BYTES
+    into.largest_bytes = into.options.capacity_bytes or ASSUMED_CAPACITY_BYTES
+    return into.largest_bytes
 
 
 def _add_sizes(into: Readings, names: "pd.Series", time_us: Floats, sizes: Floats) -> None:

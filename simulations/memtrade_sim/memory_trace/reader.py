@@ -1,9 +1,11 @@
 """Reads a memory trace from a file, a folder or an archive, whatever its format."""
 
-import os
 import re
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
+
+import numpy as np
 
 from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.files import Source, open_sources
@@ -14,7 +16,7 @@ from memtrade_sim.memory_trace.prometheus import MEMORY_ROLES, read_prometheus
 from memtrade_sim.memory_trace.quantities import parse_unit
 from memtrade_sim.memory_trace.readings import NotATrace, Readings
 from memtrade_sim.memory_trace.shares import free_shares
-from memtrade_sim.memory_trace.sheet import sample_of
+from memtrade_sim.memory_trace.sheet import SAMPLE_LINES, sample_of
 from memtrade_sim.memory_trace.tables import TABLE, read_memory_table
 from memtrade_sim.parallel import Progress
 
@@ -25,6 +27,7 @@ _DATE = re.compile(r"[-_ ]?(?<!\d)20\d\d(-\d\d?(-\d\d?)?|_\d\d_\d\d|[01]\d[0-3]\
 _FILE = "\0"
 
 
+@np.errstate(over="ignore", invalid="ignore")  # Absurd values are dropped and counted.
 def read_memory_trace(
     path: Path | str, options: TraceOptions | None = None, progress: Progress | None = None
 ) -> MemoryTrace:
@@ -80,14 +83,18 @@ def _read(source: Source, into: Readings) -> str:
         return format_name
     # 2013-7/5.csv and 2013-8/5.csv are one machine, as are web1-20250101.csv and its next day.
     machine = _FILE + _DATE.sub("", _ENDINGS.sub("", source.name))
-    return read_memory_table(source.text(), source.name, machine, into)
+    text = source.text()
+    if head.count("\n") < SAMPLE_LINES:
+        sample = sample_of(text, source.name)  # The head may end within a long row.
+    return read_memory_table(text, sample, machine, into)
 
 
 def _shortened(machines: list[Machine]) -> list[Machine]:
     """Leave off the folders that all file names share."""
     paths = {it.name: list(filter(None, it.name[1:].split("/"))) for it in machines}
     paths = {name: parts for name, parts in paths.items() if name.startswith(_FILE)}
-    shared = len(os.path.commonprefix([parts[:-1] for parts in paths.values()]))  # noqa: RUF071
+    levels = zip(*(parts[:-1] for parts in paths.values()), strict=False)
+    shared = sum(1 for _ in takewhile(lambda level: len(set(level)) == 1, levels))
     return [
         replace(it, name="/".join(paths[it.name][shared:]) or "machine") if it.name in paths else it
         for it in machines

@@ -77,6 +77,8 @@ class Readings:
     dropped: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
     clocks: dict[object, Clock] = field(default_factory=dict)
+    # Set by a trace that gives sizes as shares of its largest machine.
+    largest_bytes: int | None = None
     _spellings: dict[str, str] = field(default_factory=dict)
 
     def add(self, machine: str, series: Series) -> None:
@@ -86,9 +88,8 @@ class Readings:
         if rows:
             self.dropped[reason] += int(rows)
 
-    def note(self, text: str) -> None:
-        if text not in self.notes:
-            self.notes.append(text)
+    def note(self, *texts: str) -> None:
+        self.notes += [text for text in texts if text not in self.notes]
 
 
 def fixed(seconds: Floats) -> Times:

@@ -72,6 +72,7 @@ def _choose(machine: str, series: list[Series], readings: Readings) -> list[_Cho
     memory = [it for it in measured if it.quantity.role != "capacity"]
     if not sizes and readings.options.capacity_bytes is None:
         sizes = _used_plus_free(memory)
+        readings.note(*(["No capacity given, so it is used plus free"] if sizes else []))
     sized = bool(sizes or readings.options.capacity_bytes)
 
     def order(it: _Measured) -> tuple[object, ...]:
@@ -132,7 +133,7 @@ def _high(arrays: list[Floats], share: float = 0.99) -> float:
     """Nearly the highest value, so that a few faulty ones decide nothing."""
     values = np.concatenate(arrays)
     values = values[np.isfinite(values)]
-    return float(np.quantile(values, share, method="lower")) if len(values) else 0.0
+    return float(np.quantile(values, share, method="higher")) if len(values) else 0.0
 
 
 def _capacities(group: list[_Chosen], readings: Readings) -> list[Floats] | None:
@@ -212,6 +213,11 @@ def _assumed_capacities(group: list[_Chosen], unit: str, readings: Readings) -> 
     if unit in WHOLE_BY_UNIT:
         readings.note("Machines of unknown size are taken as 64 GiB; see --capacity")
         sizes = [float(ASSUMED_CAPACITY_BYTES)] * len(group)
+    elif readings.largest_bytes:
+        readings.note(
+            "No machine_events table, so every machine is taken to be of the largest size"
+        )
+        sizes = [float(readings.largest_bytes)] * len(group)
     elif quantity.role == "free":
         readings.note("No capacity given, so each machine's is its most free; see --capacity")
         sizes = [_high([it.memory.values], 1) * BYTES_BY_UNIT[unit] for it in group]

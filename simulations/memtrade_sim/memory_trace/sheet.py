@@ -1,6 +1,7 @@
 """A table's columns as arrays: through pandas if its rows are regular, else cell by cell."""
 
 import io
+import re
 from collections.abc import Collection, Iterator
 
 import numpy as np
@@ -12,16 +13,17 @@ from memtrade_sim.memory_trace.model import Floats
 from memtrade_sim.memory_trace.readings import Codes
 
 SAMPLE_LINES = 100
+SAMPLE_CHARACTERS = 1 << 22
 CHUNK_CHARACTERS = 1 << 25
 _MISSING = ["", "NaN", "nan", "NA", "N/A", "n/a", "null", "NULL", "None", "-"]
 
 
 def sample_of(text: str, name: str) -> Table:
-    end = 0
-    for _ in range(SAMPLE_LINES):
-        end = text.find("\n", end) + 1 or len(text)
-    # A cut inside quotes would look like a quote that is never closed.
-    return read_table(text if text.count('"', 0, end) % 2 else text[:end], name)
+    """The table that the first lines make."""
+    lines = re.split(r"\r\n?|\n", text[:SAMPLE_CHARACTERS], maxsplit=SAMPLE_LINES)
+    if len(lines) > SAMPLE_LINES or (len(lines) > 2 and len(text) >= SAMPLE_CHARACTERS):
+        lines.pop()
+    return read_table("\n".join(lines), name)
 
 
 def chunks_of(source: Source) -> Iterator[str]:
@@ -114,6 +116,6 @@ def _read_regular(text: str, sample: Table, kinds: dict[int, type]) -> "pd.DataF
     except ValueError:
         return None
     separators = np.count_nonzero(np.frombuffer(body, np.uint8) == ord(sample.separator))
-    irregular = separators != len(frame) * (sample.width - 1) or b"\n#" in body
+    irregular = separators != len(frame) * (sample.width - 1) or b"#" in body
     blank = f"\n{sample.separator * (sample.width - 1)}\n".encode() in body
     return None if irregular or blank else frame

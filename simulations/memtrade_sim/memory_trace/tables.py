@@ -11,7 +11,7 @@ from memtrade_protocol.files import Table
 from memtrade_sim.memory_trace.columns import Layout, find_layout
 from memtrade_sim.memory_trace.model import STEP_SECONDS, Floats
 from memtrade_sim.memory_trace.prometheus import machine_of, series_quantity, split_series_name
-from memtrade_sim.memory_trace.quantities import BYTES_BY_UNIT, Quantity, unit_named, words_of
+from memtrade_sim.memory_trace.quantities import BYTES_BY_UNIT, unit_named, words_of
 from memtrade_sim.memory_trace.readings import (
     Clock,
     Codes,
@@ -22,23 +22,34 @@ from memtrade_sim.memory_trace.readings import (
     fixed,
     rows_by_code,
 )
-from memtrade_sim.memory_trace.sheet import Sheet, sample_of
+from memtrade_sim.memory_trace.sheet import Sheet
 
 GRID_WORKLOADS = "Grid Workloads Archive"
 TABLE = "Table"
 
 
-def read_memory_table(text: str, name: str, file_machine: str, into: Readings) -> str:
+def read_memory_table(text: str, sample: Table, file_machine: str, into: Readings) -> str:
     """`file_machine` names the machine if the table itself does not."""
-    sample = sample_of(text, name)
+    name = sample.name
     if not sample.rows:
         raise NotATrace(f"{name} has no rows of data; check the export")
     layout = find_layout(sample, into.options)
-    texts = [it for it in (*layout.time, layout.machine, layout.metric) if it is not None]
-    sheet = Sheet(text, sample, texts=texts, numbers=layout.values)
-    into.drop("with too many cells", sheet.overlong_rows)
+    into.note(*layout.notes)
     published = "memory capacity provisioned [kb]" in (sample.header or [])
-    times_of = _times(sheet, sample, layout, into, may_repeat=published)
+    # Bitbrains writes Unix seconds, whatever its header says. They need no parsing cell by cell.
+    stamps = [it for it in layout.time if published and all(map(_is_seconds, sample.cells(it)))]
+    texts = {*layout.time, layout.machine, layout.metric}.difference(stamps)
+    sheet = Sheet(
+        text,
+        sample,
+        texts=[it for it in texts if it is not None],
+        numbers=[*stamps, *layout.values],
+    )
+    into.drop("with too many cells", sheet.overlong_rows)
+    if stamps:
+        times_of = _ready_times(sheet.numbers(stamps[0]))
+    else:
+        times_of = _times(sheet, sample, layout, into, may_repeat=published)
     columns = {at: _values(sheet, sample, at) for at in layout.values}
     for machine, metric, rows in _groups(sheet, layout, into):
         for at, (quantity, column_machine) in layout.values.items():
@@ -46,20 +57,22 @@ def read_memory_table(text: str, name: str, file_machine: str, into: Readings) -
             quantity = quantity or series_quantity(metric, name, into.options)
             if quantity is None:
                 continue
-            if column_machine:  # A wide table leaves a cell empty while its machine is off.
-                kept = np.isfinite(values)
-                series = Series(quantity, times_of(rows[kept]), values[kept])
-            else:
-                series = Series(quantity, times_of(rows), values)
-            series = replace(series, quantity=_with_unit(quantity, cell_unit))
+            quantity = replace(quantity, unit=cell_unit or quantity.unit)
+            # A wide table leaves a cell empty while its machine is off.
+            kept = np.isfinite(values) if column_machine else slice(None)
+            series = Series(quantity, times_of(rows[kept]), values[kept])
             into.add(column_machine or machine or file_machine, series)
     if not layout.time and any(it and it.role != "capacity" for it, _ in layout.values.values()):
         into.note("No time column, so rows are taken to be 5 minutes apart; see --column time=")
     return GRID_WORKLOADS if published else TABLE
 
 
-def _with_unit(quantity: Quantity, unit: str | None) -> Quantity:
-    return replace(quantity, unit=unit) if unit else quantity
+def _is_seconds(cell: str) -> bool:
+    return len(cell) == 10 and cell.isdecimal()
+
+
+def _ready_times(seconds: Floats) -> Callable[[Codes], Times]:
+    return lambda rows: fixed(seconds[rows])
 
 
 def _groups(sheet: Sheet, layout: Layout, into: Readings) -> Iterator[tuple[str, str, Codes]]:

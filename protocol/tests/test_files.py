@@ -1,0 +1,128 @@
+import bz2
+import gzip
+import io
+import lzma
+import tarfile
+import zipfile
+
+import pytest
+
+from memtrade_protocol.errors import InvalidInput
+from memtrade_protocol.files import AmbiguousDates, open_sources, parse_times, read_table
+from memtrade_protocol.files.streams import zstd
+
+NOON = 1_741_867_200  # 13 March 2025.
+
+
+def texts(path):
+    return {it.name.rsplit("/", 1)[-1]: it.text() for it in open_sources(path)}
+
+
+class TestSources:
+    @pytest.mark.parametrize("module", [gzip, bz2, lzma, zstd])
+    def test_compression_is_told_from_the_content(self, tmp_path, module):
+        (tmp_path / "a.csv").write_bytes(module.compress(b"1,2\n"))
+        assert texts(tmp_path) == {"a.csv": "1,2\n"}
+
+    @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+    def test_encodings_and_line_ends(self, tmp_path, encoding):
+        (tmp_path / "a").write_bytes("hôte,1\r\nb,2\r\n".encode(encoding))
+        assert texts(tmp_path) == {"a": "hôte,1\nb,2\n"}
+
+    def test_archives_nest_and_litter_is_left_out(self, tmp_path):
+        inner = io.BytesIO()
+        with zipfile.ZipFile(inner, "w") as archive:
+            for name in ("vm10", "vm2", "README.md", "__MACOSX/vm2", ".DS_Store"):
+                archive.writestr(name, name)
+        (tmp_path / "inner.zip").write_bytes(inner.getvalue())
+        with tarfile.open(tmp_path / "outer.tgz", "w:gz") as archive:
+            archive.add(tmp_path / "inner.zip", "./inner.zip")
+        assert list(texts(tmp_path / "outer.tgz").values()) == ["vm2", "vm10"]
+
+    def test_progress_ends_at_the_total(self, tmp_path):
+        for name in "ab":
+            (tmp_path / name).write_text("12345")
+        seen = []
+        list(open_sources(tmp_path, lambda *it: seen.append(it)))
+        assert seen == [(5, 10), (10, 10)]
+
+    @pytest.mark.parametrize(
+        ("content", "complaint"),
+        [
+            (gzip.compress(b"1,2\n" * 99)[:-9], "cut short"),
+            (b"\xd0\xcf\x11\xe0 sheet", "save it as CSV"),
+            (bytes(range(256)), "not text"),
+        ],
+        ids=["truncated", "spreadsheet", "binary"],
+    )
+    def test_unreadable_files_are_explained(self, tmp_path, content, complaint):
+        (tmp_path / "a").write_bytes(content)
+        with pytest.raises(InvalidInput, match=complaint):
+            texts(tmp_path)
+
+    def test_a_missing_file_and_an_empty_folder_are_explained(self, tmp_path):
+        with pytest.raises(InvalidInput, match="No such file"):
+            texts(tmp_path / "absent")
+        with pytest.raises(InvalidInput, match="no data files"):
+            texts(tmp_path)
+
+
+class TestTables:
+    @pytest.mark.parametrize(
+        "text",
+        [
+            "host,used\na,1.5\nb,1200\n",
+            "HOST;Used\r\na;1,5\r\nb;1.200\r\n",
+            'host,used\na,1.5\nb,"1,200"\n',
+            "host\tused\na\t1,5\nb\t1 200\n",
+            "host,\tused\na,\t1.5\nb,\t1200\n",
+            "host   used\na   1.5\nb   1200\n",
+            "Fleet report\n\nhost,used\n\na,1.5\n,\nhost,used\nb,1200\n",
+            "sep=;\n# exported today\nhost;used\na;1.5 GiB\nb;1.2e3 GiB\n",
+            "```\nhost|used\n---|---\na|1.5\nb|1200\n```\n",
+        ],
+    )
+    def test_spellings_of_one_table(self, text):
+        table = read_table(text, "t")
+        assert (table.cells("host"), table.numbers("used")) == (["a", "b"], [1.5, 1200])
+
+    def test_a_row_that_opens_with_a_spreadsheet_error_is_no_comment(self):
+        assert read_table("a,b\n1,2\n#DIV/0!,3\n4,5\n", "t").numbers("b") == [2, 3, 5]
+
+    def test_rows_with_shifted_cells_are_counted(self):
+        table = read_table("a,b\n1,2\n3,4,5\n6,7\n", "t")
+        assert (table.numbers("a"), table.overlong_rows) == ([1, 6], 1)
+
+    def test_a_comma_that_nothing_explains_is_refused(self):
+        with pytest.raises(InvalidInput, match="decimals or thousands"):
+            read_table("host;used\na;1,200\nb;2,400\n", "t").numbers("used")
+
+
+class TestTimes:
+    @pytest.mark.parametrize(
+        "cell",
+        [
+            "2025-03-13T12:00:00Z",
+            "2025-03-13 13:00:00+01:00",
+            "2025/03/13 12:00",
+            "13.03.2025 12:00:00",
+            "3/13/25 12:00 PM",
+            "Thu, 13 Mar 2025 07:00:00 EST",
+            "March 13th, 2025 at 12:00",
+            "20250313120000",
+            "1741867200",
+            "1741867200000",
+            "1741867200000000000",
+            "45729.5",
+        ],
+    )
+    def test_spellings_of_one_moment(self, cell):
+        assert parse_times([cell, ""], "t") == [NOON, None]
+
+    def test_one_date_settles_the_order_of_the_others(self):
+        assert parse_times(["12/03/2025 12:00", "13/03/2025 12:00"], "t") == [NOON - 86_400, NOON]
+
+    def test_an_open_order_is_refused_until_it_is_given(self):
+        with pytest.raises(AmbiguousDates, match="12/03/2025"):
+            parse_times(["12/03/2025 12:00"], "t")
+        assert parse_times(["12/03/2025 12:00"], "t", day_first=True) == [NOON - 86_400]
