@@ -152,7 +152,7 @@ class ProducerRow(Table):
 
 
 class HistoryRow(Table):
-    """A producer's last week. It is kept apart from the row that every heartbeat rewrites."""
+    """A producer's long history, kept apart from the row that every heartbeat rewrites."""
 
     __tablename__ = "histories"
 

@@ -45,6 +45,7 @@ ROUTES = {
     "GET /producers/{producer_id}": (None, 403, 404),
     "DELETE /producers/{producer_id}": (None, 403, 404),
     "POST /producers/{producer_id}/heartbeat": (BEAT, 403, 404),
+    "GET /producers/{producer_id}/forecast": (None, 403, 404),
     "GET /producers/{producer_id}/grants": (None, 403, 404),
     "POST /producers/{producer_id}/drain": ({}, 403, 404),
 }

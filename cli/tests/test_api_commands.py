@@ -35,7 +35,11 @@ def test_price_shows_the_configured_price(consumer):
 def test_a_quote_rounds_up_to_slabs_and_names_what_is_lacking(consumer):
     quote = consumer.json("quote", "250 MB", "--duration", "1h30m")
     assert (quote["slabs"], quote["total_nanousd"], quote["constraint"]) == (4, 1_500_000, None)
-    assert "limited by" in consumer.run("quote", "100GiB")
+    report = consumer.run("quote", "100GiB", "--zone", "any", "--risk", "0.5%")
+    assert "limited by" in report
+    assert "75% against spot at $0.016 per GiB-hour" in report
+    assert "$0.02 per GB" in report
+    assert "0.5% of sold memory" in report
 
 
 def test_a_lease_is_created_changed_and_released(consumer):

@@ -25,7 +25,7 @@ class Refresher:
     def __init__(self, market: Market) -> None:
         self._market = market
         self.workers = [Worker() for _ in range(market.settings.forecast_workers)]
-        self._used_seconds = dict.fromkeys(self.workers, 0.0)
+        self._used_seconds = [0.0] * len(self.workers)
         self._is_behind = False
         self._is_closed = False
 
@@ -43,8 +43,8 @@ class Refresher:
             if not jobs:
                 break
             self._refresh(worker, jobs)
-            self._used_seconds[worker] = time.monotonic()
-        if time.monotonic() - self._used_seconds[worker] > IDLE_SECONDS:
+            self._used_seconds[number] = time.monotonic()
+        if time.monotonic() - self._used_seconds[number] > IDLE_SECONDS:
             worker.close()
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""A week of values on the forecast's grid, packed for the database. No I/O and no NumPy."""
+"""A bounded run of values on the forecast's grid, packed for the database. No I/O and no NumPy."""
 
 import math
 import struct

@@ -30,6 +30,7 @@ from memtrade_protocol.units import format_usd
 
 PAUSE_SECONDS = 1.0
 SPOT_INTERVAL_US = 60 * SECOND_US
+MAX_ERROR_CHARACTERS = 500
 
 log = logging.getLogger(__name__)
 
@@ -137,7 +138,8 @@ class Pricer:
         try:
             return self.feed.price(zone, now_us / SECOND_US)
         except SpotUnavailable as error:
-            return str(error)
+            # It may quote a damaged file, and PostgreSQL stores no NUL.
+            return "".join(filter(str.isprintable, str(error)))[:MAX_ERROR_CHARACTERS]
         except Exception as error:
             log.exception("the spot feed broke")
             return f"the feed raised {type(error).__name__}"

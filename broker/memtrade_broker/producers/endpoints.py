@@ -55,7 +55,7 @@ async def read_forecast(
     producer_id: PathId,
     last_seconds: Annotated[float, Query(gt=0, le=MAX_TERM_SECONDS)] = 86_400,
 ) -> ProducerForecast:
-    """What was forecast to stay free against what did. A week is kept."""
+    """What was forecast to stay free against what did."""
     return await call.read(
         lambda tx: forecasts.show(tx, service.find(tx, call.caller, producer_id), last_seconds)
     )
