@@ -57,6 +57,7 @@ class TestOwnExports:
             ("used,total", "4,16", "8,16", {}),
             ("used,total", f"{4 * GIB},{16 * GIB}", f"{8 * GIB},{16 * GIB}", {}),
             ("used,total", "25,16384", "50,16384", {}),
+            ("used_gb,available_gb,total_gb", "4,,16", "8,7,16", {}),
             ("used_gib,free_gib", "4,12", "8,8", {}),
             ("memory_gb,mem_used_pct", "16,25", "16,50", {}),
             ("memory,capacity", "4096 MiB,16 GiB", "8G,16G", {}),
@@ -138,7 +139,7 @@ class TestOwnExports:
 
     def test_metrics_may_share_a_value_column(self, read):
         rows = [*["a,cpu,5"] * 120, "a,mem_total_gb,16", "a,mem_used_gb,4"]
-        assert shares(read(table("host,metric,value", *rows))) == {"a": [0.75]}
+        assert shares(read(table("host,MetricName,Average", *rows))) == {"a": [0.75]}
 
     @pytest.mark.parametrize(
         ("text", "remedy", "flags"),
@@ -306,9 +307,7 @@ def simple_rule_percent(trace, window_steps):
         ("alibaba-2018-machine_usage.csv.xz", {}, 11, (98.2, 36.96), (85.5, 14.28)),
     ],
 )
-def test_public_traces_score_as_an_independent_reader_found(
-    name, flags, machines, last_value, last_hour
-):
+def test_public_traces_give_the_reference_scores(name, flags, machines, last_value, last_hour):
     trace = load_trace(Path(os.environ["MEMTRADE_TEST_DATA"], "memory", name), days=7, **flags)
     assert len(trace.machines) == machines
     for window_steps, (yielded, revoked) in ((1, last_value), (12, last_hour)):
@@ -316,6 +315,4 @@ def test_public_traces_score_as_an_independent_reader_found(
         assert found == (pytest.approx(yielded, abs=0.2), pytest.approx(revoked, rel=0.03))
 
 
-test_public_traces_score_as_an_independent_reader_found.__test__ = (
-    "MEMTRADE_TEST_DATA" in os.environ
-)
+test_public_traces_give_the_reference_scores.__test__ = "MEMTRADE_TEST_DATA" in os.environ

@@ -38,7 +38,7 @@ _MACHINE = (
     r"(.* )?(machine|host|instance|node|server|vm|computer) ?(name|id)",
     r"fqdn|ip( address)?|(name|id|resource|device|system|pod|container) ?(name|id)?",
 )
-_METRIC = (r"metric( name)?|series|field|counter( ?name)?|item|variable", r"name")
+_METRIC = (r"metric ?(name)?|series|field|counter( ?name)?|item|variable", r"name")
 _VALUE = (r"value|val|avg|average|mean",)
 _NOT_A_MACHINE = re.compile("stat|note|comment|remark|unit|day")
 _CLOCK_ONLY = re.compile(r"\d\d?:\d\d(:[\d.,]+)? ?([ap]m)?", re.IGNORECASE)
@@ -206,7 +206,8 @@ class _Finder:
         labels = [quantity.label for quantity, _ in named.values() if quantity]
         if len(labels) > len(set(labels)) and 2 * len(named) > len(headers):
             return named
-        if len(headers) < 2 or any(map(_names_a_measure, headers.values())):
+        told = EVERY_SERIES in options.columns.values()
+        if len(headers) < 2 or (not told and any(map(_names_a_measure, headers.values()))):
             return {}
         quantity = series_quantity("", name, options)
         return {
@@ -216,6 +217,8 @@ class _Finder:
 
     def _bare_value(self, numeric: list[int], timed: bool) -> dict[int, Quantity]:
         if not timed or len(numeric) != 1 or _names_a_measure(self.header[numeric[0]]):
+            return {}
+        if re.search("price|cost|usd", self.header[numeric[0]]):
             return {}
         quantity = series_quantity("", self.sample.name, self.options)
         unit = unit_in(self.header[numeric[0]])

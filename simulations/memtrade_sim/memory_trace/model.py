@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from memtrade_protocol.units import GIB, format_size
+from memtrade_protocol.units import GIB, format_duration, format_size
 
 STEP_SECONDS = 300
 DAY_SECONDS = 86_400
@@ -53,7 +53,10 @@ class MemoryTrace:
 
     def describe(self) -> list[str]:
         capacity = format_size(sum(it.capacity_bytes for it in self.machines))
-        size = f"{counted(len(self.machines), 'machine')} with {capacity} over {self.days:.3g} days"
+        span = (
+            f"{self.days:.3g} days" if self.days > 2 else format_duration(self.days * DAY_SECONDS)
+        )
+        size = f"{counted(len(self.machines), 'machine')} with {capacity} over {span}"
         if self.format == GENERATED:
             return [f"No trace given, so this is a generated one: {size}"]
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in self.dropped.items())

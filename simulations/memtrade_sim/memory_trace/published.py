@@ -37,8 +37,8 @@ def read_job_day(source: Source, into: Readings) -> str | None:
         if sample.width != 2 or sample.header:
             return None
         percent = Sheet(text, sample, texts=[], numbers=[1]).numbers(1)
-    seconds = (int(found[2]) - 1.0) * DAY_SECONDS + np.arange(len(percent)) * STEP_SECONDS
-    into.add(found[1], Series(_PERCENT_USED, fixed(seconds), percent))
+    seconds = (int(found[2]) - 1) * DAY_SECONDS + np.arange(len(percent)) * STEP_SECONDS
+    into.add(found[1], Series(_PERCENT_USED, fixed(seconds.astype(float)), percent))
     return "Google jobs"
 
 

@@ -65,7 +65,7 @@ class Clock:
             cell = next(filter(None, self._codes))
             for words, scale in _SECONDS_BY_WORD.items():
                 if re.search(rf"\b({words})\b", self._header) and re.fullmatch(r"[\d.,]+", cell):
-                    return seconds * scale
+                    return np.asarray(seconds * scale)
         return seconds
 
 

@@ -77,8 +77,8 @@ def _choose(machine: str, series: list[Series], readings: Readings) -> list[_Cho
 
     def order(it: _Measured) -> tuple[object, ...]:
         is_share = it.quantity.unit in WHOLE_BY_UNIT
-        empty = not np.isfinite(it.values).any()
-        return empty, not (sized or is_share), it.quantity.rank, is_share, it.quantity.unit or "~"
+        sparse = np.isfinite(it.values).mean() <= 0.5
+        return sparse, not (sized or is_share), it.quantity.rank, is_share, it.quantity.unit or "~"
 
     chosen: list[_Measured] = []
     for it in sorted(memory, key=order):
@@ -195,7 +195,7 @@ def _convert(group: list[_Chosen], others_sized: bool, readings: Readings) -> li
         seconds, values, capacity = _usable(it.memory, capacity, readings)
         if len(values):
             share = values / WHOLE_BY_UNIT.get(unit, capacity / BYTES_BY_UNIT.get(unit, 1))
-            above += np.count_nonzero(share > 1)
+            above += int(np.count_nonzero(share > 1))
             free = np.clip(share if quantity.role == "free" else 1 - share, 0, 1)
             samples.append(Samples(it.machine, round(float(np.median(capacity))), seconds, free))
     if 2 * above > sum(len(it.seconds) for it in samples):
@@ -204,7 +204,7 @@ def _convert(group: list[_Chosen], others_sized: bool, readings: Readings) -> li
             "check --unit and --capacity"
         )
     if above:
-        readings.note(f"{counted(int(above), 'value')} above the capacity, taken as equal to it")
+        readings.note(f"{counted(above, 'value')} above the capacity, taken as equal to it")
     return samples
 
 

@@ -48,7 +48,7 @@ class Sheet:
         self._table = sample
         self.overlong_rows = 0
         plain = [it for it in numbers if it not in texts and _is_plain(sample, it)]
-        kinds = {it: float if it in plain else object for it in [*texts, *numbers]}
+        kinds: dict[int, type] = {it: float if it in plain else object for it in [*texts, *numbers]}
         frame = _read_regular(text, sample, kinds)
         if frame is None:
             self._table = read_table(text, sample.name)
