@@ -22,6 +22,7 @@ from memtrade_protocol.errors import (
 )
 
 __all__ = [
+    "Advice",
     "AsyncCache",
     "AsyncClient",
     "BrokerError",
@@ -34,6 +35,7 @@ __all__ = [
     "InsufficientFunds",
     "InvalidInput",
     "MemtradeError",
+    "MissRatioCurve",
     "NoCapacity",
     "NotFound",
     "Unauthorized",
@@ -44,15 +46,19 @@ if TYPE_CHECKING:
     from memtrade._async_client import AsyncClient
     from memtrade._cache import Cache
     from memtrade._client import Client
+    from memtrade._curve import MissRatioCurve
+    from memtrade._purchasing import Advice
     from memtrade._stats import CacheStats
 else:
     # httpx, pydantic and asyncio are slow to import, so they wait until a class is asked for.
     _MODULE_BY_NAME = {
+        "Advice": "_purchasing",
         "AsyncCache": "_async_cache",
         "AsyncClient": "_async_client",
         "Cache": "_cache",
         "CacheStats": "_stats",
         "Client": "_client",
+        "MissRatioCurve": "_curve",
     }
 
     def __getattr__(name: str) -> type:

@@ -19,7 +19,9 @@ from memtrade._cache import (
 )
 from memtrade._dispatch import key_bytes
 from memtrade._memoize import Memoizer, Serializer
+from memtrade._money import Money
 from memtrade._options import Duration, Protection, Size
+from memtrade._purchasing import Advice
 from memtrade._stats import CacheStats
 
 
@@ -116,6 +118,13 @@ class AsyncCache:
 
     async def resize(self, size: Size) -> None:
         await self._dispatcher.waiters.run(self._cache.resize, size)
+
+    async def advise(
+        self, *, budget: Money | None = None, value_per_hit: Money | None = None
+    ) -> Advice:
+        return await self._dispatcher.waiters.run(
+            self._cache.advise, budget=budget, value_per_hit=value_per_hit
+        )
 
     async def stats(self) -> CacheStats:
         return await self._look_up(self._cache.stats)

@@ -7,7 +7,9 @@ from memtrade import _core
 from memtrade._dispatch import Dispatcher
 from memtrade._handle import CORE_ERRORS, Handle
 from memtrade._memoize import Memoizer, Serializer, Signer
-from memtrade._options import Duration, Protection, Size, parse_timeout
+from memtrade._money import Money
+from memtrade._options import Duration, Protection, Size, amended, parse_timeout
+from memtrade._purchasing import Advice
 from memtrade._stats import CacheStats
 from memtrade_protocol.units import parse_duration
 
@@ -151,8 +153,19 @@ class Cache:
         """Grow or shrink the lease. Before shrinking, entries move to the slabs that stay."""
         self._handle.resize(size)
 
+    def advise(self, *, budget: Money | None = None, value_per_hit: Money | None = None) -> Advice:
+        """The size that would pay best at today's price. It asks the broker and changes nothing.
+
+        Both arguments default to the cache's own.
+
+        >>> print(cache.advise(value_per_hit="$0.10/million"))
+        lease 448 MiB: 92.4% hits for $0.000175/h (now 256 MiB: 71.0% for $0.0001/h, at ...)
+        """
+        return self._handle.advise(amended(self._handle.plan.goal, budget, value_per_hit))
+
     def stats(self) -> CacheStats:
-        counts = self._handle.call(_core.Cache.stats)
+        counts, buyer = self._handle.call(_core.Cache.stats), self._handle.buyer
+        counts["review_error"] = buyer.error if buyer else None
         return CacheStats(**{name: counts[name] for name in CacheStats.__dataclass_fields__})
 
     def memoize(
@@ -220,7 +233,9 @@ class Cache:
         raise TypeError("a cache cannot be copied or sent to another process; open one there")
 
     def __repr__(self) -> str:
-        state = "closed" if self.closed else f"slabs={self._handle.plan.request.slabs}"
+        plan = self._handle.plan
+        size = "auto" if plan.is_auto else f"slabs={plan.request.slabs}"
+        state = "closed" if self.closed else size
         return f"<Cache {state} protection={self.protection}>"
 
 

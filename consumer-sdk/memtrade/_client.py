@@ -46,6 +46,10 @@ class Client:
     ) -> Cache:
         """Lease `size`, rounded up to 64 MiB slabs, and renew it every half `duration`.
 
+        The size `"auto"` grows and shrinks to where more hits stop paying for their memory. It
+        takes `budget` ("$0.05/h"; a bare number is dollars an hour), `value_per_hit`
+        ("$0.10/million"; a bare number is dollars a hit), `max_size` and `review_interval`.
+
         Of the cache: `protection`, `timeout`, `transport`, `local`. Of its placement: `name`,
         `zone`, `min_size`, `spread`, `max_price` (dollars per GiB-hour), `max_latency`,
         `bandwidth`, `weights`, `risk`, `queue`.

@@ -2,6 +2,7 @@
 
 import atexit
 import dataclasses
+import functools
 import logging
 import os
 import threading
@@ -11,9 +12,19 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from memtrade import _core, _worker_exit
+from memtrade._buyer import Buyer, observe
 from memtrade._errors import CacheClosed
 from memtrade._options import CachePlan, Size, resized
-from memtrade_protocol.errors import BrokerUnavailable, InvalidInput, MemtradeError, from_refusal
+from memtrade._purchasing import Advice, Goal, advise
+from memtrade_protocol.client import BrokerClient
+from memtrade_protocol.errors import (
+    BrokerUnavailable,
+    InvalidInput,
+    MemtradeError,
+    NoCapacity,
+    from_refusal,
+)
+from memtrade_protocol.units import SLAB_BYTES, format_size, format_usd
 
 # Beyond any time in the queue: for the broker to answer and the producers to come up.
 OPEN_TIMEOUT_SECONDS = 30.0
@@ -37,6 +48,7 @@ class Handle:
 
     def __init__(self, url: str, token: str, plan: CachePlan) -> None:
         self._url, self._token, self.plan = url, token, plan
+        self._connect = functools.partial(BrokerClient, url, token)
         self.closed = False
         self._forget_parent()
         _worker_exit.call_on_exit(_close_all)
@@ -50,6 +62,7 @@ class Handle:
         self._retry_at = 0.0
         self._opener: threading.Thread | None = None
         self._patient_until: float | None = None
+        self.buyer: Buyer | None = None
 
     def _open(self) -> None:
         try:
@@ -60,11 +73,15 @@ class Handle:
                 protection=self.plan.protection,
                 timeout_seconds=self.plan.timeout_seconds,
                 open_timeout_seconds=OPEN_TIMEOUT_SECONDS + self.plan.request.queue_seconds,
+                half_life_seconds=self.plan.half_life_seconds,
             )
         except CORE_ERRORS as error:
-            raise _translated(error) from error
+            raise _blaming_budget(_translated(error), self.plan) from error
         self._pid = os.getpid()
         weakref.finalize(self, self.core.close)
+        if self.plan.is_auto:
+            self.buyer = Buyer(self.core, self._connect, self.plan)
+            weakref.finalize(self, self.buyer.stop)
 
     def _start_reopening(self) -> float:
         """Set about a forked child's own core. Returns when the wait for its first one ends."""
@@ -165,7 +182,14 @@ class Handle:
         except CORE_ERRORS as second_error:
             raise _translated(second_error) from second_error
 
+    def advise(self, goal: Goal) -> Advice:
+        with self._connect() as broker:
+            now, _ = self.call(lambda core: observe(core, broker, self.plan.request, goal))
+        return advise(now, goal)
+
     def resize(self, size: Size) -> None:
+        if self.plan.is_auto:
+            raise InvalidInput("an auto cache sets its own size; open it with min_size or max_size")
         request = resized(self.plan.request, size)
         self.call(lambda core: core.resize(request.slabs))
         self.plan = dataclasses.replace(self.plan, request=request)
@@ -178,6 +202,8 @@ class Handle:
             # The process may be about to end, and a lease on its way must be released too.
             opener.join(OPEN_PATIENCE_SECONDS)
         with self._lock:
+            if self.buyer:
+                self.buyer.stop()
             self.core.close()
 
 
@@ -193,6 +219,17 @@ def _translated(error: Exception) -> MemtradeError:
     if isinstance(error, ValueError):
         return InvalidInput(str(error))
     return CacheClosed("this cache is closed; open another with Client.cache()")
+
+
+def _blaming_budget(error: MemtradeError, plan: CachePlan) -> MemtradeError:
+    """The broker knows a budget only as a price cap, which the consumer never set."""
+    budget, cap = plan.goal.budget_nanousd_per_hour, plan.request.max_price_nanousd_per_gib_hour
+    is_over_cap = isinstance(error, NoCapacity) and error.constraint == "price"
+    if budget is None or not is_over_cap or cap == plan.goal.max_price_nanousd_per_gib_hour:
+        return error
+    size = format_size(plan.request.slabs * SLAB_BYTES)
+    detail = f"a budget of {format_usd(budget)}/h does not pay for {size} now; raise it or wait"
+    return NoCapacity(detail, 409, "price_above_cap", "price")
 
 
 def _close_all() -> None:

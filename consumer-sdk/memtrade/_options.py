@@ -1,5 +1,6 @@
 """Turns options as people write them into a lease request and the settings of a cache."""
 
+import dataclasses
 import difflib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -8,14 +9,22 @@ from typing import Any, Literal, TypedDict, get_args
 
 from pydantic import ValidationError
 
+from memtrade._money import Money, parse_budget, parse_value_per_hit
+from memtrade._purchasing import Goal, price_cap
 from memtrade_protocol import units
 from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.models import LeaseCreate, Weights
+from memtrade_protocol.models.common import MAX_SLABS, MAX_TERM_SECONDS
 from memtrade_protocol.settings import describe
 
 DEFAULT_DURATION = "10m"
 DEFAULT_TIMEOUT_SECONDS = 1.0
 MAX_TIMEOUT_SECONDS = 86_400.0
+DEFAULT_REVIEW_SECONDS = 60.0
+MIN_REVIEW_SECONDS = 0.05
+# A renewal that the budget refuses has half a term left, in which the lease must shrink.
+MIN_REVIEWS_PER_TERM = 4
+REVIEWS_PER_HALF_LIFE = 10
 
 Size = str | int
 Duration = str | float | timedelta
@@ -43,6 +52,10 @@ class CacheOptions(LeaseOptions, total=False):
     protection: Protection | None
     timeout: Duration | None
     local: Size | None
+    budget: Money | None
+    value_per_hit: Money | None
+    max_size: Size | None
+    review_interval: Duration | None
 
 
 @dataclass(frozen=True)
@@ -52,6 +65,13 @@ class CachePlan:
     request: LeaseCreate
     protection: Protection
     timeout_seconds: float
+    is_auto: bool
+    goal: Goal
+    review_seconds: float
+
+    @property
+    def half_life_seconds(self) -> float:
+        return self.review_seconds * REVIEWS_PER_HALF_LIFE
 
 
 def plan_cache(
@@ -64,11 +84,80 @@ def plan_cache(
     if _parse("local", units.parse_size, options.get("local") or 0):
         raise InvalidInput('a near cache is not available in this version; pass local="0"')
     for_lease = {name: value for name, value in options.items() if name in _FIELD_BY_OPTION}
+    if is_auto := isinstance(size, str) and size.strip().lower() == "auto":
+        request, goal = _plan_auto(duration, options, for_lease, default_zone)
+    else:
+        for name in ("budget", "max_size"):
+            if options.get(name) is not None:
+                raise InvalidInput(f'{name} does not limit a fixed size; ask for the size "auto"')
+        request = lease_request(size, duration, for_lease, default_zone)
+        goal = _first_goal(request, request.spread)
+        goal = amended(goal, None, options.get("value_per_hit"))
     return CachePlan(
-        request=lease_request(size, duration, for_lease, default_zone),
+        request=request,
+        is_auto=is_auto,
+        goal=goal,
+        review_seconds=_review_seconds(options.get("review_interval"), request, is_auto),
         protection=protection or "encrypt",
         timeout_seconds=DEFAULT_TIMEOUT_SECONDS if timeout is None else parse_timeout(timeout),
     )
+
+
+def _plan_auto(
+    duration: Duration, options: CacheOptions, for_lease: Mapping[str, Any], zone: str | None
+) -> tuple[LeaseCreate, Goal]:
+    """An auto cache starts at its smallest size."""
+    budget, value_per_hit = options.get("budget"), options.get("value_per_hit")
+    if budget is None and value_per_hit is None:
+        raise InvalidInput(
+            'an auto cache needs a budget or the worth of a hit, such as budget="$0.05/h" or '
+            'value_per_hit="$0.10/million"'
+        )
+    max_size = options.get("max_size")
+    max_slabs = MAX_SLABS if max_size is None else _parse("max_size", parse_slabs, max_size)
+    largest = lease_request(MAX_SLABS * units.SLAB_BYTES, duration, for_lease, zone)
+    min_slabs = max(largest.min_slabs or 1, largest.spread)
+    if max_slabs < min_slabs:
+        least = units.format_size(min_slabs * units.SLAB_BYTES)
+        raise InvalidInput(f"max_size is below the {least} that min_size and spread need; raise it")
+    goal = dataclasses.replace(_first_goal(largest, min_slabs), max_slabs=min(max_slabs, MAX_SLABS))
+    goal = amended(goal, budget, value_per_hit)
+    start = {
+        "slabs": min_slabs,
+        "min_slabs": min_slabs,
+        "max_price_nanousd_per_gib_hour": price_cap(goal, min_slabs),
+    }
+    return largest.model_copy(update=start), goal
+
+
+def _first_goal(request: LeaseCreate, min_slabs: int) -> Goal:
+    cap = request.max_price_nanousd_per_gib_hour
+    return Goal(min_slabs=min_slabs, max_price_nanousd_per_gib_hour=cap)
+
+
+def amended(goal: Goal, budget: Money | None, value_per_hit: Money | None) -> Goal:
+    """The same goal, with whichever of the two is given."""
+    if budget is not None:
+        nanousd_per_hour = _parse("budget", parse_budget, budget)
+        goal = dataclasses.replace(goal, budget_nanousd_per_hour=nanousd_per_hour)
+    if value_per_hit is not None:
+        nanousd = _parse("value_per_hit", parse_value_per_hit, value_per_hit)
+        goal = dataclasses.replace(goal, value_nanousd_per_hit=nanousd)
+    return goal
+
+
+def _review_seconds(interval: Duration | None, request: LeaseCreate, is_auto: bool) -> float:
+    longest = request.duration_seconds / MIN_REVIEWS_PER_TERM if is_auto else MAX_TERM_SECONDS
+    if interval is None:
+        return min(DEFAULT_REVIEW_SECONDS, longest)
+    seconds: float = _parse("review_interval", units.parse_duration, interval)
+    if not MIN_REVIEW_SECONDS <= seconds <= longest:
+        remedy = ", a quarter of the duration; change either" if is_auto else ""
+        raise InvalidInput(
+            f"review_interval is {interval!r}, and must be from {MIN_REVIEW_SECONDS}s to "
+            f"{units.format_duration(longest)}{remedy}"
+        )
+    return seconds
 
 
 def lease_request(

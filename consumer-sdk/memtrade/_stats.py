@@ -28,6 +28,7 @@ class CacheStats:
     renewals: int
     lease_state: str
     lease_error: str | None
+    review_error: str | None
 
     @property
     def hit_ratio(self) -> float:

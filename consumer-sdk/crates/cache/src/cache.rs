@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use memtrade_curve::Curve;
 use memtrade_lease::{Broker, GrantSlabs, LeaseError, LeaseState};
 use memtrade_transport::{Pool, Protection, Sealer};
 use memtrade_wire::SLAB_BYTES;
@@ -34,6 +35,8 @@ pub struct Options {
     pub protection: Protection,
     /// The deadline of a call that names none.
     pub timeout: Duration,
+    /// After this long, a read counts half as much in the miss-ratio curve.
+    pub curve_half_life: Duration,
 }
 
 /// Text and bytes with the same UTF-8 are one key; `is_text` only decides how a scan returns it.
@@ -86,7 +89,7 @@ impl Cache {
     pub fn open(
         broker: Broker,
         request: serde_json::Value,
-        Options { protection, timeout }: Options,
+        Options { protection, timeout, curve_half_life }: Options,
     ) -> Result<Self, CacheError> {
         let core = Arc::new(Core {
             pool: Pool::open(broker, request, timeout)?,
@@ -94,7 +97,7 @@ impl Cache {
             following: Mutex::default(),
             sweeping: Mutex::default(),
             kept: Condvar::new(),
-            store: Mutex::new(Store::new()),
+            store: Mutex::new(Store::new(curve_half_life)),
             timeout,
             is_closed: AtomicBool::new(false),
         });
@@ -294,6 +297,12 @@ impl Cache {
         let allowance = Duration::from_secs(surplus.len() as u64 * 2);
         drop(self.core.kept.wait_timeout_while(store, timeout + allowance, holds_values));
         surplus
+    }
+
+    pub fn curve(&self) -> Result<Curve, CacheError> {
+        let mut store = self.core()?.lock();
+        store.advance_estimator();
+        Ok(store.estimator.curve())
     }
 
     /// Also works on a closed cache.

@@ -163,6 +163,9 @@ impl Core {
             let hits = values.slots_in(SlotState::Hit).count() as u64;
             store.counts.hits += hits;
             store.counts.misses += keys.len() as u64 - hits;
+            for (key, slot) in keys.iter().zip(&values.slots) {
+                store.estimate_read(key, slot.state == SlotState::Hit);
+            }
         }
         values
     }

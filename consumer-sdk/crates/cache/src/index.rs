@@ -36,6 +36,11 @@ struct Row {
 
 const _: () = assert!(size_of::<Row>() == 40, "the index's size per entry is a published figure");
 
+/// About what one entry adds to [`Index::used_bytes`].
+pub(crate) fn row_bytes(key: &[u8]) -> usize {
+    size_of::<Row>() + key.len()
+}
+
 #[derive(Default)]
 pub(crate) struct Index {
     positions: HashTable<u32>,

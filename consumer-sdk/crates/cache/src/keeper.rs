@@ -21,6 +21,7 @@ impl Core {
         while !self.is_closed() {
             self.follow_pool();
             self.move_values();
+            self.lock().advance_estimator();
             // A sweep visits every entry, so a large cache gets fewer of them.
             let entries = self.lock().index.len() as u32;
             if swept_at.elapsed() >= SWEEP_INTERVAL * (1 + entries / 1_000_000) {

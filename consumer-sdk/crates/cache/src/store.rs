@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use memtrade_curve::{Estimator, Outcome, Value};
 use memtrade_transport::{Link, Write};
 use memtrade_wire::SLAB_BYTES;
 
 use crate::cache::Key;
 use crate::eviction::Eviction;
-use crate::index::{Entry, Index, NEVER};
+use crate::index::{Entry, Index, NEVER, row_bytes};
 use crate::space::{Place, Space, footprint};
 use crate::stats::Counts;
 
@@ -31,6 +32,7 @@ pub(crate) struct Store {
     pub space: Space,
     pub counts: Counts,
     pub sealed_bytes: u64,
+    pub estimator: Estimator,
     eviction: Eviction,
     started_at: Instant,
     /// No entry is dead before this time, other than those that the sweep under way will reach.
@@ -38,12 +40,13 @@ pub(crate) struct Store {
 }
 
 impl Store {
-    pub fn new() -> Self {
+    pub fn new(curve_half_life: Duration) -> Self {
         Self {
             index: Index::default(),
             space: Space::default(),
             counts: Counts::default(),
             sealed_bytes: 0,
+            estimator: Estimator::new(fastrand::u64(..), curve_half_life),
             eviction: Eviction::default(),
             started_at: Instant::now(),
             sweep_due_at_ms: NEVER,
@@ -80,7 +83,22 @@ impl Store {
         self.eviction.touch(self.index.entry_mut(position));
     }
 
+    pub fn estimate_read(&mut self, key: &[u8], is_hit: bool) {
+        let Self { estimator, index, started_at, .. } = self;
+        estimator.read(key, if is_hit { Outcome::Hit } else { Outcome::Miss }, || {
+            let held = index.find(key).map(|position| index.entry(position));
+            let value = held.map(|it| estimated_value(key, it.sealed_bytes, it.expires_at_ms));
+            (started_at.elapsed().as_millis() as u64, value)
+        });
+    }
+
+    pub fn advance_estimator(&mut self) {
+        self.estimator.follow_lease(self.leased_bytes());
+        self.estimator.advance(self.now_ms());
+    }
+
     pub fn delete(&mut self, key: &[u8]) -> bool {
+        self.estimator.delete(key);
         self.find_live(key).map(|position| self.remove(position)).is_some()
     }
 
@@ -100,6 +118,7 @@ impl Store {
     pub fn clear(&mut self) {
         self.index = Index::default();
         self.space.clear();
+        self.estimator.clear();
         self.sealed_bytes = 0;
     }
 
@@ -120,14 +139,18 @@ impl Store {
         if self.index.len() < entries {
             position = position.and_then(|_| self.index.find(key.bytes)); // Evictions move rows.
         }
+        let expires_at = ttl.map(|ttl| self.started_at.elapsed().saturating_add(ttl));
+        let expires_at_ms =
+            expires_at.and_then(|at| at.as_millis().try_into().ok()).unwrap_or(NEVER);
+        // Even if there is no room here, since a larger cache would have some.
+        let estimated = || estimated_value(key.bytes, value.bytes.len() as u32, expires_at_ms);
+        self.estimator.write(key.bytes, estimated);
         let Some(place) = place else {
             position.inspect(|&position| self.remove(position));
             return None;
         };
-        let expires_at = ttl.map(|ttl| self.started_at.elapsed().saturating_add(ttl));
-        let expires_at_ms = expires_at.and_then(|at| at.as_millis().try_into().ok());
         let mut entry = Entry {
-            expires_at_ms: expires_at_ms.unwrap_or(NEVER),
+            expires_at_ms,
             is_text_key: key.is_text,
             ..Entry::at(place, value.version, value.bytes.len() as u32)
         };
@@ -200,9 +223,12 @@ impl Store {
         }
     }
 
+    fn leased_bytes(&self) -> u64 {
+        self.space.slabs().len() as u64 * u64::from(SLAB_BYTES)
+    }
+
     fn is_index_full(&self) -> bool {
-        let leased_bytes = self.space.slabs().len() as u64 * u64::from(SLAB_BYTES);
-        self.index.used_bytes() as u64 > leased_bytes / INDEX_PARTS
+        self.index.used_bytes() as u64 > self.leased_bytes() / INDEX_PARTS
             || self.index.len() >= u32::MAX as usize
     }
 
@@ -243,4 +269,10 @@ impl Store {
         }
         start
     }
+}
+
+/// A tiny value needs more of the lease for its place in the index than for its bytes.
+fn estimated_value(key: &[u8], sealed_bytes: u32, expires_at_ms: u64) -> Value {
+    let for_index = row_bytes(key) as u32 * INDEX_PARTS as u32;
+    Value { bytes: footprint(sealed_bytes).max(for_index), expires_at_ms }
 }

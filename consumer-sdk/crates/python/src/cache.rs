@@ -6,7 +6,7 @@ use memtrade_cache::{Cache, CacheError, Options};
 use memtrade_lease::{Broker, LeaseState};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyList, PyString};
+use pyo3::types::{PyBytes, PyDict, PyList, PyString};
 
 use crate::arguments::{self, duration, optional_duration};
 use crate::errors::{Forked, Refused, Unreachable, to_python};
@@ -74,7 +74,8 @@ impl PyCache {
 #[pymethods]
 impl PyCache {
     #[new]
-    #[pyo3(signature = (*, url, token, request_json, protection, timeout_seconds, open_timeout_seconds))]
+    #[pyo3(signature = (*, url, token, request_json, protection, timeout_seconds, open_timeout_seconds, half_life_seconds))]
+    #[expect(clippy::too_many_arguments, reason = "Python passes them by name")]
     fn new(
         py: Python<'_>,
         url: &str,
@@ -83,6 +84,7 @@ impl PyCache {
         protection: &str,
         timeout_seconds: f64,
         open_timeout_seconds: f64,
+        half_life_seconds: f64,
     ) -> PyResult<Self> {
         let request: serde_json::Map<_, _> = serde_json::from_str(request_json)
             .map_err(|it| PyValueError::new_err(it.to_string()))?;
@@ -91,6 +93,7 @@ impl PyCache {
         let options = Options {
             protection: protection.parse().map_err(PyValueError::new_err)?,
             timeout: duration("timeout", timeout_seconds)?,
+            curve_half_life: duration("the half-life", half_life_seconds)?,
         };
         let open_timeout = duration("the open timeout", open_timeout_seconds)?;
         let cache = py.detach(|| Cache::open(Broker::new(url, token), request.into(), options));
@@ -217,6 +220,10 @@ impl PyCache {
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let stats = self.run(py, |cache| Ok(serde_json::json!(cache.stats()).to_string()))?;
         py.import("json")?.call_method1("loads", (stats,))
+    }
+
+    fn curve<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        crate::curve::to_fields(py, self.run(py, Cache::curve)?)
     }
 
     fn close(&self, py: Python<'_>) {

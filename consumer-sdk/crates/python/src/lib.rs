@@ -2,6 +2,7 @@
 
 mod arguments;
 mod cache;
+mod curve;
 mod errors;
 mod fork;
 
@@ -18,6 +19,8 @@ mod _core {
 
     #[pymodule_export]
     use crate::cache::PyCache;
+    #[pymodule_export]
+    use crate::curve::TraceEstimator;
     #[pymodule_export]
     use crate::errors::{Closed, Forked, Refused, Unreachable};
 
