@@ -27,7 +27,7 @@ WOBBLE = 0.005
 LEAST_ELASTICITY = 0.02
 ELASTICITY_RANGE = (0.2, 5.0)
 FORGETTING = 0.9
-PEAK_GAIN = 0.2
+PEAK_GAIN = 0.05
 CANDIDATES = 801
 
 
@@ -68,6 +68,16 @@ class _Learned:
         move, answer = (a - 2 * b + c for a, b, c in (self.prices, self.demands))
         self.answered = FORGETTING * self.answered - answer * float(np.sign(move))
         self.moved = FORGETTING * self.moved + abs(move)
+
+    def peak_slabs(self, elasticity: float) -> float:
+        """The demand at which revenue peaks, which is where the elasticity is 1.
+
+        Traffic changes what memory is worth, and so the best price, far more than the best amount.
+        """
+        demand = self.demands[-1]
+        last = demand if self.peak is None else self.peak
+        self.peak = last + PEAK_GAIN * (demand + math.log(elasticity) - last)
+        return math.exp(self.peak)
 
     @property
     def elasticity(self) -> float:
@@ -123,24 +133,25 @@ class _Search:
         learned: _Learned,
     ) -> float:
         """The price that sells the most or, for revenue, the peak if that is dearer."""
-        # Running leases answer late, but their caps already tell who would leave.
-        staying = max(float(requests.slabs[requests.caps >= price * QUIET_STEP].sum()), 1)
-        by_caps = math.log(demand_slabs / staying) / math.log(QUIET_STEP)
         measured = learned.elasticity if learned.moved > WOBBLE else 1.0
-        elasticity = float(np.clip(max(measured, by_caps), *ELASTICITY_RANGE))
+        elasticity = float(np.clip(measured, *ELASTICITY_RANGE))
         prices = price * BUSY_STEP ** np.linspace(-1, 1, CANDIDATES)
         wanted = demand_slabs * (prices / price) ** -elasticity
+        # Running leases answer late, but their caps already tell who would leave.
+        wanted = np.where(prices > price, np.minimum(wanted, requests.wanted_at(prices)), wanted)
         sold = np.minimum(wanted, offered_at(supply_of(snapshot), prices))
         if not sold.any():
             return self._at_face_value(snapshot, requests, price)
         clearing = float(prices[sold == sold.max()][-1])
         if self.objective == "volume":
             return clearing
-        # Revenue peaks where the elasticity is 1: above this price if it is less, else below.
-        guess = math.log(min(price / elasticity**2, snapshot.spot_nanousd_per_gib_hour * BUSY_STEP))
-        last = math.log(price) if learned.peak is None else learned.peak
-        learned.peak = last + PEAK_GAIN * (guess - last)
-        return max(clearing, min(math.exp(learned.peak), price * BUSY_STEP))
+        peak = price * (demand_slabs / learned.peak_slabs(elasticity)) ** (1 / max(elasticity, 1))
+        peak = min(peak, price * BUSY_STEP)
+        if peak > price:
+            # Stop short of caps that would cost more than the rise earns, wobble included.
+            rises = np.linspace(price / math.exp(learned.wobble), peak, CANDIDATES)
+            peak = rises[np.argmax(rises * requests.wanted_at(rises * math.exp(2 * WOBBLE)))]
+        return max(clearing, float(peak))
 
 
 class MaxRevenue(_Search):

@@ -7,7 +7,7 @@ import typer
 
 from memtrade_cli import output, trace_options
 from memtrade_cli.extras import needs_extra
-from memtrade_cli.output import JsonOption
+from memtrade_cli.output import JsonOption, ReportOption
 from memtrade_cli.progress import progress_bar
 from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.units import MIB, SLAB_BYTES, format_size, parse_share, parse_size
@@ -70,7 +70,7 @@ def pricing(
     unit: trace_options.UnitOption = None,
     dates: trace_options.DatesOption = None,
     csv: Annotated[Path | None, _path("Write each step of each policy as CSV.")] = None,
-    report: Annotated[Path | None, _path("Write an HTML page with plots.")] = None,
+    report: ReportOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Compare price policies on the same consumers, supply and spot prices."""

@@ -17,6 +17,8 @@ SIZES = np.concatenate(([0.0], np.unique(np.round(np.geomspace(1, 4096, 48)))))
 VM_NANOUSD_PER_GIB_HOUR = 166e6 / 15.25
 SMALLEST_VM_GIB = 2
 LOCAL_SHARE_OF_BEST_HITS = (0.8, 0.9)
+BUDGET_SHARE = 0.5
+"""Of the VM's price. Extra hits are worth about a quarter of it at most, so it never binds."""
 SPREAD = 0.5
 """The standard deviation of the logarithms of a consumer's data size and of its VM's price."""
 GROUPS = 12
@@ -34,19 +36,17 @@ class Consumers:
     """At each of SIZES."""
     marginal_values: Floats
     """Of each step up SIZES. They never rise: a plateau is averaged with the cliff behind it."""
-    average_values: Floats
-    """Of the whole lease, at each of SIZES."""
+    budgets_nanousd_per_hour: Floats
     groups: NDArray[np.int64]
     traffic: Floats
     """By step and group, against the average."""
 
     def ask(self, step: int, price: int) -> tuple[NDArray[np.int64], Floats]:
-        """Each consumer's place in SIZES, and its cap: the price at which that lease breaks even."""
-        traffic = self.traffic[step][self.groups]
-        least_values = max(price, 1) / traffic
+        """Each consumer's place in SIZES, and its cap: as in the SDK, its budget over its size."""
+        least_values = max(price, 1) / self.traffic[step][self.groups]
         places = np.count_nonzero(self.marginal_values >= least_values[:, None], axis=1)
-        caps = self.average_values[np.arange(len(places)), places] * traffic
-        return places, np.maximum(np.floor(caps), price)
+        gibs = np.maximum(SIZES[places], 1) * SLAB_BYTES / GIB
+        return places, np.floor(self.budgets_nanousd_per_hour / gibs)
 
 
 def draw_consumers(
@@ -71,7 +71,9 @@ def draw_consumers(
     gains = (hit_ratios - local_hits) / np.maximum(local_hits, 0.01)
     gains *= vm_nanousd_per_hour[:, None] * (1 - risk) * GIB / SLAB_BYTES
     groups = chance.integers(GROUPS, size=count)
-    return Consumers(hit_ratios, _hull_slopes(gains), gains / np.maximum(SIZES, 1), groups, traffic)
+    return Consumers(
+        hit_ratios, _hull_slopes(gains), vm_nanousd_per_hour * BUDGET_SHARE, groups, traffic
+    )
 
 
 def _hull_slopes(gains: Floats) -> Floats:
