@@ -23,9 +23,8 @@ CEILING = 2.0
 """The multiple of the risk above which a rung is out, however much it would sell."""
 # Prices are in memory left unsold for each unit of memory revoked, times the risk.
 BASE_PRICE = 0.04
-CAPACITY_PRICE = 0.03
+CAPACITY_PRICE = 0.025
 HIGHEST_PRICE = 0.2
-BELOW_WEEK_LOW_PRICE = 0.1
 
 UNIT_SHARE = 2.0**-24
 """Sums of whole units are exact, so a choice does not depend on where the history starts."""
@@ -36,24 +35,32 @@ def calibrate(
 ) -> Shares:
     """The bounds after each of the `last_steps`: a row for each risk, a column for each step."""
     kept = slice(-(CALIBRATION_STEPS + last_steps - 1), None)
-    ladder = _ladder(estimates[kept], week_lows[kept])
+    tops = np.maximum(np.nan_to_num(estimates[kept]), 0.0)
+    lows = np.fmin(week_lows[kept], tops)
     is_known = ~np.isnan(actuals[kept])
-    offered = np.rint(ladder * (is_known / UNIT_SHARE))
-    revoked = np.maximum(offered - np.rint(np.nan_to_num(actuals[kept]) / UNIT_SHARE), 0.0)
-    leases = _over_ended_leases(is_known[None] / UNIT_SHARE, horizon_steps, last_steps)
-    offered, revoked = (
-        _over_ended_leases(units, horizon_steps, last_steps) / np.maximum(leases, 1.0)
-        for units in (offered, revoked)
-    )
-    rungs = _choose_rungs(offered, revoked)
-    return np.take_along_axis(ladder[:, -last_steps:], rungs, axis=0)
+    scales = is_known / UNIT_SHARE
+    leases = np.maximum(_over_ended_leases(scales[None], horizon_steps, last_steps), 1.0)
+
+    # One array holds each rung's offers and then its losses: this is where a refresh spends.
+    units = _ladder(tops * scales, lows * scales)
+    np.rint(units, out=units)
+    offered = _over_ended_leases(units, horizon_steps, last_steps) / leases
+    units -= np.rint(np.where(is_known, actuals[kept], 0.0) * scales)
+    np.maximum(units, 0.0, out=units)
+    revoked = _over_ended_leases(units, horizon_steps, last_steps) / leases
+
+    ladder = _ladder(tops[-last_steps:], lows[-last_steps:])
+    return np.take_along_axis(ladder, _choose_rungs(offered, revoked), axis=0)
 
 
-def _ladder(estimates: Shares, week_lows: Shares) -> Shares:
+def _ladder(tops: Shares, lows: Shares) -> Shares:
     """A row for each rung, highest first."""
-    top = np.maximum(np.nan_to_num(estimates), 0.0)
-    low = np.fmin(week_lows, top)
-    return np.concatenate([low + np.outer(UPPER_RUNGS, top - low), np.outer(LOWER_RUNGS, low)])
+    ladder = np.empty((len(UPPER_RUNGS) + len(LOWER_RUNGS), len(tops)))
+    upper, lower = ladder[: len(UPPER_RUNGS)], ladder[len(UPPER_RUNGS) :]
+    np.outer(UPPER_RUNGS, tops - lows, out=upper)
+    upper += lows
+    np.outer(LOWER_RUNGS, lows, out=lower)
+    return ladder
 
 
 def _over_ended_leases(values: Shares, horizon_steps: int, last_steps: int) -> Shares:
@@ -71,20 +78,21 @@ def _over_ended_leases(values: Shares, horizon_steps: int, last_steps: int) -> S
 def _choose_rungs(offered: Shares, revoked: Shares) -> NDArray[np.intp]:
     """From the mean offer and loss of each rung at each step, a rung for each risk and step."""
     risks = np.maximum(RISKS, 1e-9)[:, None, None]
-    excess = np.maximum(revoked - AIM * risks * offered, 0.0)
-
-    # A loss over the aim is priced in shares of the whole machine, so it weighs most where
-    # little is free. That also spares a quiet machine from selling half for one spike a week.
-    price = np.minimum(CAPACITY_PRICE / np.maximum(offered, UNIT_SHARE), HIGHEST_PRICE)
-    worth = offered - (BASE_PRICE * revoked + price * excess) / risks
-    avoidable = revoked - revoked[WEEK_LOW_RUNG]
-    worth[avoidable > CEILING * risks * offered] = -np.inf
-    # Searching upwards gives a tie to the lower rung.
-    upper = WEEK_LOW_RUNG - worth[:, WEEK_LOW_RUNG::-1].argmax(axis=1)
-
-    worth = offered - BELOW_WEEK_LOW_PRICE * excess / risks
-    below = worth[:, WEEK_LOW_RUNG:].argmax(axis=1)
-    rungs = np.where(below > 0, WEEK_LOW_RUNG + below, upper)
+    # Both halves are searched from the week's low, which therefore wins a tie.
+    up, down = slice(WEEK_LOW_RUNG, None, -1), slice(WEEK_LOW_RUNG, None)
+    above = _worth_above_week_low(offered[up], revoked[up], risks).argmax(axis=1)
+    below = (offered[down] - BASE_PRICE * revoked[down] / risks).argmax(axis=1)
+    rungs = WEEK_LOW_RUNG + np.where(above > 0, -above, below)
     # A tighter risk never gets a higher rung.
-    ordered: NDArray[np.intp] = np.maximum.accumulate(rungs[::-1])[::-1]
-    return ordered
+    return np.maximum.accumulate(rungs[::-1])[::-1]
+
+
+def _worth_above_week_low(offered: Shares, revoked: Shares, risks: Shares) -> Shares:
+    """What each rung sold, less the price of what it lost. The first rung is the week's low."""
+    losses = revoked / risks
+    excess = np.maximum(losses - AIM * offered, 0.0)
+    # An excess is priced in shares of the whole machine, so it weighs most where little is
+    # free, and a quiet machine is spared from selling only half for one spike a week.
+    price = np.minimum(CAPACITY_PRICE / np.maximum(offered, UNIT_SHARE), HIGHEST_PRICE)
+    worth = offered - BASE_PRICE * losses - price * excess
+    return np.where(losses - losses[:, :1] > CEILING * offered, -np.inf, worth)

@@ -67,10 +67,10 @@ class History:
         rows = np.array(
             [
                 model_low,
-                np.minimum(model_low, same_time[0]),
-                np.minimum(model_low, usual),
-                np.minimum(model_low, _means(lease_low, DAY_STEPS)),
-                _means(lease_low, RECENT_STEPS),
+                np.fmin(model_low, same_time[0]),
+                np.fmin(model_low, self._over_week_low(usual)),
+                np.minimum(model_low, self._over_week_low(_means(lease_low, DAY_STEPS))),
+                self._over_week_low(_means(lease_low, RECENT_STEPS)),
                 lease_low,
                 lows(self.filled, 4 * horizon_steps),
                 self.day_low,
@@ -78,6 +78,10 @@ class History:
             ]
         )
         return np.where(np.isnan(rows), self.week_low, rows)
+
+    def _over_week_low(self, means: Shares) -> Shares:
+        """Rounding must not put a mean under everything that went into it."""
+        return np.maximum(means, self.week_low)
 
     def actuals(self, horizon_steps: int) -> Shares:
         """The lowest share in the lease after each step. NaN if unknown, or if none was offered."""

@@ -3,11 +3,13 @@
 import typer
 
 from memtrade_cli.commands.sim_cache import cache
+from memtrade_cli.commands.sim_forecast import forecast
 from memtrade_cli.commands.sim_harvest import harvest
 from memtrade_cli.commands.sim_market import market
 from memtrade_cli.commands.sim_pricing import pricing
 
 app = typer.Typer(no_args_is_help=True)
+app.command()(forecast)
 app.command()(harvest)
 app.command()(market)
 app.command()(cache)

@@ -1,0 +1,99 @@
+"""The forecaster alone: a history goes in and an outlook comes out."""
+
+import json
+import pickle
+import warnings
+
+import numpy as np
+import pytest
+
+from memtrade_broker.forecast.arima import refresh
+from memtrade_broker.forecast.fitting import forecast_paths, tune_model
+from memtrade_broker.forecast.outlook import DAY_STEPS, HISTORY_STEPS, Model, Outlook
+
+STEPS = 3 * DAY_STEPS
+RANDOM = np.random.default_rng(0).random(STEPS)
+NOISY = 0.5 + 0.2 * RANDOM
+AWKWARD = {
+    **{f"{count} points": NOISY[:count] for count in range(6)},
+    "only gaps": np.full(STEPS, np.nan),
+    "mostly gaps": np.where(RANDOM < 0.9, np.nan, NOISY),
+    "starts with a gap": np.r_[np.full(400, np.nan), NOISY],
+    "back after two days": np.r_[NOISY, np.full(600, np.nan), 0.4],
+    "one spike": np.where(np.arange(STEPS) == 500, 0.0, 0.8),
+    "erratic": RANDOM,
+    "all or nothing": RANDOM.round(),
+    "full": np.zeros(STEPS),
+    "impossible values": np.r_[NOISY, np.inf, -3.0, -np.inf, 7.0],
+}
+
+
+def hour_bound(outlook, risk=0.01):
+    return outlook.bound_share(3600, risk, outlook.latest_share)
+
+
+@pytest.mark.parametrize("tune", [False, True])
+@pytest.mark.parametrize("name", AWKWARD)
+def test_any_history_gives_bounds_within_what_is_free_that_rise_with_risk(name, tune):
+    outlook = refresh(AWKWARD[name], None, tune)
+    bounds = np.array(outlook.bounds)
+    assert ((bounds >= 0) & (bounds <= outlook.latest_share + 1e-12)).all()
+    assert outlook.latest_share <= 1
+    assert (np.diff(bounds) >= 0).all()
+    assert Outlook.from_json(json.loads(json.dumps(outlook.to_json(), allow_nan=False))) == outlook
+    assert pickle.loads(pickle.dumps(outlook)) == outlook
+
+
+def test_a_constant_machine_sells_half_at_first_and_later_all():
+    sold = [hour_bound(refresh(np.full(steps, 0.7), None, True)) for steps in (1, 150, STEPS)]
+    assert sold == [pytest.approx(0.35, abs=0.01), pytest.approx(0.525), 0.7]
+
+
+def test_one_old_spike_does_not_keep_a_machine_off_the_market():
+    week = np.where(np.arange(7 * DAY_STEPS) == 1000, 0.0, 0.8)
+    assert hour_bound(refresh(week, None, True)) > 0.75
+
+
+def test_a_machine_that_is_often_full_sells_nothing():
+    assert hour_bound(refresh(np.r_[RANDOM.round(), np.ones(20)], None, True)) == 0
+
+
+def test_a_machine_that_has_been_silent_for_over_a_day_sells_nothing():
+    outlook = refresh(np.r_[NOISY, np.full(DAY_STEPS + 1, np.nan)], None, True)
+    assert outlook.bound_share(300, 0.2, 0.6) == 0
+
+
+def test_a_fall_since_the_refresh_lowers_the_bound_and_a_rise_does_not_lift_it():
+    outlook = refresh(np.full(STEPS, 0.8), None, True)
+    found = [outlook.bound_share(3600, 0.01, free) for free in (0.2, 0.9, np.nan)]
+    assert found == [pytest.approx(0.2), 0.8, 0.0]
+
+
+def test_a_refresh_between_tunings_keeps_the_model_and_follows_the_machine():
+    tuned = refresh(NOISY, None, True)
+    later = refresh(np.r_[NOISY, 0.1], tuned, False)
+    assert (later.model, later.blends) == (tuned.model, tuned.blends)
+    assert hour_bound(later) <= 0.1 < 0.45 < hour_bound(tuned)
+
+
+def test_history_beyond_what_is_kept_changes_nothing():
+    kept = np.resize(NOISY, HISTORY_STEPS)
+    assert refresh(np.r_[np.zeros(50), kept], None, True) == refresh(kept, None, True)
+
+
+def test_the_grid_search_finds_a_cycle():
+    cycle = 0.5 + 0.2 * np.sin(np.arange(STEPS + 6) / 3)
+    seen = cycle[:STEPS] + 0.002 * RANDOM
+    assert forecast_paths(seen, tune_model(seen), [6])[-1, 0] == pytest.approx(cycle[-1], abs=0.02)
+
+
+@pytest.mark.parametrize("model", [Model((0.6, 0.2), 0, (0.3,), 0.6), Model((), 1, (-0.5,))])
+def test_the_filter_forecasts_what_statsmodels_does(model):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        from statsmodels.tsa.arima.model import ARIMA
+
+    order = len(model.ar), model.differences, len(model.ma)
+    fitted = ARIMA(NOISY - model.mean_share, order=order, trend="n")
+    expected = fitted.filter([*model.ar, *model.ma, 1.0]).forecast(12) + model.mean_share
+    assert forecast_paths(NOISY, model, range(1, 13))[-1] == pytest.approx(expected, abs=1e-6)
