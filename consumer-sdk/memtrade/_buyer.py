@@ -16,6 +16,7 @@ from memtrade_protocol.errors import MemtradeError
 from memtrade_protocol.models.common import MAX_SLABS
 from memtrade_protocol.units import SLAB_BYTES, format_size
 
+THREAD_NAME = "memtrade-buy"
 BYTES_PER_GB = 10**9
 # After a refusal, the cache asks for half as much more during this many reviews.
 REVIEWS_AFTER_REFUSAL = 10
@@ -66,7 +67,7 @@ class Buyer:
         self._wishes: tuple[int, ...] = ()
         self._ceiling_slabs, self._reviews_under_ceiling = MAX_SLABS, 0
         self.error: str | None = None
-        threading.Thread(target=self._run, name="memtrade-buy", daemon=True).start()
+        threading.Thread(target=self._run, name=THREAD_NAME, daemon=True).start()
 
     def stop(self) -> None:
         if self._pid == os.getpid():  # In a child, the event's lock may be held for good.

@@ -109,7 +109,7 @@ def advise(now: Situation, goal: Goal) -> Advice:
 
 
 def decide(now: Situation, goal: Goal, wishes: tuple[int, ...] = ()) -> Decision:
-    """The size to hold after this review: the advised one, once that is clearly and lastingly so."""
+    """The size to hold after this review: the advised one, once the gain is clear and lasts."""
     most_slabs = min(_limits(now, goal).values())
     best = _best(now, goal, most_slabs)
     if now.slabs > max(most_slabs, goal.min_slabs):
@@ -151,7 +151,7 @@ def _limits(now: Situation, goal: Goal) -> dict[Limit, int]:
 
 
 def _best(now: Situation, goal: Goal, most_slabs: int) -> int:
-    """Every step of the curve is tried, since past a plateau there may be a cliff worth reaching."""
+    """Every step of the curve is tried, since a cliff past a plateau may be worth reaching."""
     best = goal.min_slabs
     for slabs in _candidates(now, goal, most_slabs):
         if _surplus(now, goal, slabs) > _surplus(now, goal, best) and (

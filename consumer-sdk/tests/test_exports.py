@@ -28,6 +28,12 @@ def test_the_async_twins_have_every_method():
         assert {name for name in dir(blocking) if name[0] != "_"} - set(dir(twin)) == set()
 
 
+def test_what_a_cache_reports_is_of_an_exported_type():
+    for method in (memtrade.Cache.advise, memtrade.AsyncCache.advise, memtrade.Cache.stats):
+        assert method.__annotations__["return"].__name__ in memtrade.__all__
+    assert memtrade.Advice.__annotations__["curve"] is memtrade.MissRatioCurve
+
+
 def test_importing_the_package_loads_no_heavy_dependency():
     program = "import sys, memtrade; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()

@@ -10,7 +10,7 @@ import typer
 
 from memtrade_cli import output
 from memtrade_cli.extras import needs_extra
-from memtrade_cli.output import JsonOption
+from memtrade_cli.output import JsonOption, ReportOption
 from memtrade_cli.progress import progress_bar
 from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.units import MIB, format_size, parse_size
@@ -46,9 +46,7 @@ def cache(
     seed: Annotated[
         int, typer.Option(min=0, max=2**63, metavar="N", help="Picks the sampled keys.")
     ] = 0,
-    report: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also write an HTML page with plots.")
-    ] = None,
+    report: ReportOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Estimate a key trace's miss-ratio curve as a live cache does, and check it against LRU."""
