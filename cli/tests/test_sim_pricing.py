@@ -31,5 +31,6 @@ def test_the_documented_policy_runs_and_the_steps_add_up(tmp_path):
 def test_an_input_is_never_overwritten(tmp_path):
     (fleet := tmp_path / "fleet.csv").write_text("mine")
     result = shell.attempt("sim", "pricing", "--supply", str(fleet), "--csv", str(fleet))
-    assert result.returncode and "would be overwritten" in result.stderr
+    assert result.returncode
+    assert "would be overwritten" in result.stderr
     assert fleet.read_text() == "mine"

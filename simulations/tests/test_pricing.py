@@ -34,7 +34,8 @@ def test_a_cap_is_the_budget_over_the_size_and_allows_the_request(price):
     consumers = draw_consumers(CURVES, 500, 1, 0.01, seed=0)
     places, caps = consumers.ask(0, price)
     asking = places > 0
-    assert asking.any() and (caps[asking] >= price).all()
+    assert asking.any()
+    assert (caps[asking] >= price).all()
     budgets = consumers.budgets_nanousd_per_hour
     assert (caps * SIZES[places] / 16)[asking] == pytest.approx(budgets[asking], rel=1e-3)
 

@@ -29,7 +29,7 @@ class Requests(Sequence[SeenRequest]):
 
     def wanted_at(self, prices: Any) -> Floats:
         """The slabs of the requests whose caps allow each price."""
-        return self.slabs.sum() - _total_below(self.caps, self.slabs, prices, inclusive=False)
+        return float(self.slabs.sum()) - _total_below(self.caps, self.slabs, prices, inclusive=False)
 
     def __len__(self) -> int:
         return len(self.slabs)

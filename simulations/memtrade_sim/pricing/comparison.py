@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from operator import call
 from typing import Any
 
 import numpy as np
@@ -36,7 +35,7 @@ class Outcome:
     hit_ratio_gain: float | None
     saving: float | None
     distance: float | None
-    """The mean of |price - best price| / best price, over the steps in which a sale was possible."""
+    """The mean of |price - best price| / best price, over the steps with a possible sale."""
     shortfall: float | None
     """The mean share of the objective that the price gave up, over the same steps."""
 
@@ -71,7 +70,7 @@ def compare(
         conditions = replace(conditions, offered_slabs=np.floor(conditions.offered_slabs * scale))
     drawn = draw_consumers(curves, consumers, len(conditions.offered_slabs), conditions.risk, seed)
     jobs: list[Callable[[], Any]] = [partial(trade, it, drawn, conditions) for it in objectives]
-    *runs, best = run_all(call, [*jobs, partial(best_prices, drawn, conditions)], progress)
+    *runs, best = run_all(_run, [*jobs, partial(best_prices, drawn, conditions)], progress)
     steps = dict(zip(objectives, runs, strict=True))
     local_hit_ratio = float(drawn.hit_ratios[:, 0].mean())
     outcomes = [
@@ -79,6 +78,10 @@ def compare(
         for spec, it in objectives.items()
     ]
     return Comparison(conditions, scale, local_hit_ratio, outcomes, steps, best)
+
+
+def _run(job: Callable[[], Any]) -> Any:
+    return job()
 
 
 def _score(
