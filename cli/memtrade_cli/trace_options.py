@@ -9,7 +9,7 @@ import typer
 
 from memtrade_cli.progress import progress_bar
 from memtrade_protocol.errors import InvalidInput
-from memtrade_protocol.units import MIB, parse_size
+from memtrade_protocol.units import MIB, format_size, parse_size
 
 if TYPE_CHECKING:
     from memtrade_sim.memory_trace import MemoryTrace
@@ -62,7 +62,7 @@ UnitOption = Annotated[
     typer.Option(
         "--unit",
         metavar="UNIT",
-        help="Of the memory column: bytes, KiB, MB, GiB..., percent or fraction.",
+        help="Of the memory column: bytes, KiB, MiB, GiB..., percent or fraction.",
         rich_help_panel=PANEL,
     ),
 ]
@@ -99,10 +99,7 @@ def load_trace(
                 "--capacity, --column, --unit and --dates describe a trace; name one"
             )
         return generated_memory_trace(machines or default_machines, days or default_days, seed)
-    capacity_bytes = None
-    if capacity is not None:
-        # As in the trace, where GB means GiB: 32 GB used of --capacity 64GB must be half.
-        capacity_bytes = parse_size(re.sub(r"(?i)(?<=[kmgt])b$", "iB", capacity.strip()))
+    capacity_bytes = None if capacity is None else parse_size(capacity)
     if capacity_bytes is not None and capacity_bytes < MIB:
         raise InvalidInput(f"--capacity {capacity} is under 1 MiB; give it a unit, as in 64GiB")
     pairs = (each.partition("=") for each in column or [])
@@ -116,4 +113,10 @@ def load_trace(
         day_first=None if dates is None else dates is DateOrder.day_first,
     )
     with progress_bar("Reading the trace") as progress:
-        return read_memory_trace(path, options, progress)
+        trace = read_memory_trace(path, options, progress)
+    if capacity and capacity_bytes and re.search(r"[kmgt]b\s*$", capacity, re.IGNORECASE):
+        trace.notes.append(
+            f"--capacity {capacity} is {format_size(capacity_bytes)}; "
+            "memory is sold, and read from traces, in MiB and GiB"
+        )
+    return trace

@@ -89,6 +89,21 @@ class TestTables:
     def test_a_row_that_opens_with_a_spreadsheet_error_is_no_comment(self):
         assert read_table("a,b\n1,2\n#DIV/0!,3\n4,5\n", "t").numbers("b") == [2, 3, 5]
 
+    @pytest.mark.parametrize(
+        ("text", "header", "rows"),
+        [
+            ("host,used,total\na,timeout,timeout\nb,1,2\n", ["host", "used", "total"], 2),
+            ("host,used\na,n/a\nb,1\n", ["host", "used"], 2),
+            ("a,n/a\nb,1\nc,2\n", None, 3),
+            ("Time,na,eu\n0,1,2\n", ["time", "na", "eu"], 1),
+            ("Time,101,102\n0,1,2\n", ["time", "101", "102"], 1),
+            ("at,10.0.0.1\n0,1\n", ["at", "10.0.0.1"], 1),
+        ],
+    )
+    def test_a_header_is_told_from_a_first_row(self, text, header, rows):
+        table = read_table(text, "t")
+        assert (table.header, len(table.rows)) == (header, rows)
+
     def test_rows_with_shifted_cells_are_counted(self):
         table = read_table("a,b\n1,2\n3,4,5\n6,7\n", "t")
         assert (table.numbers("a"), table.overlong_rows) == ([1, 6], 1)

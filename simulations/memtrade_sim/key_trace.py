@@ -12,15 +12,16 @@ import io
 import re
 import struct
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
 from itertools import chain, islice, product
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from memtrade_protocol.errors import InvalidInput
-from memtrade_protocol.files.streams import SAMPLE_BYTES, open_stream, text_encoding
+from memtrade_protocol.files import open_sources
+from memtrade_protocol.files.streams import SAMPLE_BYTES, explaining_damage
 
 KEY_COLUMNS = ("key", "keys", "cachekey", "anonymizedkey", "objid", "objectid")
 # In Meta's traces one row stands for this many requests.
@@ -32,13 +33,22 @@ SAMPLE_LINES = 200
 MAX_LINE_CHARACTERS = 1 << 16
 
 _ARC_LINE = re.compile(r"(\d{1,20})\s+(\d{1,20})\s+\d+\s+\d+", re.ASCII)
-_COMMENT = re.compile(r"#(\s|$)|sep=.$")
+_COMMENT = re.compile(r"#(\s|$)|sep=.$|```")
 
 Line = tuple[int, str]
 
 
 @dataclass(frozen=True)
 class KeyTrace:
+    format: str
+    keys: Iterator[str]
+    # Both grow as the keys are read.
+    dropped: Counter[str] = field(default_factory=Counter)
+    files: list[str] = field(default_factory=list)
+
+
+class _Part(NamedTuple):
+    name: str
     format: str
     keys: Iterator[str]
 
@@ -57,23 +67,57 @@ class _Unreadable(Exception):
 
 @contextmanager
 def open_key_trace(path: Path, key_column: str | None = None) -> Iterator[KeyTrace]:
-    """`key_column` is a header, a position from 1, or 0 for the whole line."""
+    """`key_column` is a header, a position from 1, or 0 for the whole line.
+
+    The files of a folder or an archive are parts of one trace.
+    """
+    dropped: Counter[str] = Counter()
+    with closing(_parts(path, key_column, dropped)) as parts:
+        first = next(parts)
+        files = [first.name]
+
+        def later_keys() -> Iterator[str]:
+            for part in parts:
+                if part.format != first.format:
+                    raise InvalidInput(
+                        f"{first.name} and {part.name} differ in format; name one of them"
+                    )
+                files.append(part.name)
+                yield from part.keys
+
+        keys = chain(first.keys, later_keys())
+        if (first_key := next(keys, None)) is None:
+            lost = "".join(f" ({count:,} rows {reason})" for reason, count in dropped.items())
+            raise InvalidInput(f"{path} holds no keys{lost}; give a file with one request per line")
+        yield KeyTrace(first.format, chain([first_key], keys), dropped, files)
+
+
+def _parts(path: Path, key_column: str | None, dropped: Counter[str]) -> Generator[_Part]:
+    with closing(open_sources(path)) as sources:
+        for source in sources:
+            with _explained(source.name), source.binary() as stream:
+                if source.encoding:
+                    # Escaping keeps two keys apart even if neither decodes.
+                    with io.TextIOWrapper(stream, source.encoding, "backslashreplace") as text:
+                        form, keys = _text_keys(_lines(text), key_column, dropped)
+                        yield _Part(source.name, form, _explaining(keys, source.name))
+                else:
+                    keys = _binary_keys(stream)
+                    yield _Part(source.name, "cache2k", _explaining(keys, source.name))
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
     try:
-        with open_stream(path) as (sample, stream):
-            if encoding := text_encoding(sample):
-                # Escaping keeps two keys apart even if neither decodes.
-                with io.TextIOWrapper(stream, encoding, errors="backslashreplace") as text:
-                    yield _nonempty(_text_trace(_lines(text), key_column))
-            else:
-                yield _nonempty(KeyTrace("cache2k", _binary_keys(stream)))
+        with explaining_damage(name):
+            yield
     except _Unreadable as error:
-        raise InvalidInput(f"{path}: {error}") from None
+        raise InvalidInput(f"{name}: {error}") from None
 
 
-def _nonempty(trace: KeyTrace) -> KeyTrace:
-    if (first := next(trace.keys, None)) is None:
-        raise _Unreadable("it holds no keys; give a file with one request per line")
-    return KeyTrace(trace.format, chain([first], trace.keys))
+def _explaining(keys: Iterator[str], name: str) -> Iterator[str]:
+    with _explained(name):
+        yield from keys
 
 
 def _binary_keys(stream: IO[bytes]) -> Iterator[str]:
@@ -94,16 +138,19 @@ def _lines(text: IO[str]) -> Iterator[Line]:
             yield number, line
 
 
-def _text_trace(lines: Iterator[Line], key_column: str | None) -> KeyTrace:
+def _text_keys(
+    lines: Iterator[Line], key_column: str | None, dropped: Counter[str]
+) -> tuple[str, Iterator[str]]:
+    """The name of the format, and the keys."""
     sample = list(islice(lines, SAMPLE_LINES))
     lines = chain(sample, lines)
     if key_column == WHOLE_LINE or not sample:
-        return KeyTrace("lines", (line.strip() for _, line in lines))
+        return "lines", (line.strip() for _, line in lines)
     if key_column is None and _mostly(_ARC_LINE.fullmatch(line.strip()) for _, line in sample):
-        return KeyTrace("arc", _arc_keys(lines))
+        return "arc", _arc_keys(lines, dropped)
     if table := _find_table(sample, key_column):
-        return KeyTrace("csv", _table_keys(lines, table))
-    return KeyTrace("lines", (_unquoted(line.strip()) for _, line in lines))
+        return "csv", _table_keys(lines, table, dropped)
+    return "lines", (_unquoted(line.strip()) for _, line in lines)
 
 
 def _mostly(findings: Iterable[object]) -> bool:
@@ -115,11 +162,12 @@ def _unquoted(key: str) -> str:
     return key[1:-1].replace('""', '"') if len(key) > 2 and key[0] == key[-1] == '"' else key
 
 
-def _arc_keys(lines: Iterator[Line]) -> Iterator[str]:
-    for number, line in lines:
-        if (run := _ARC_LINE.fullmatch(line.strip())) is None:
-            raise _Unreadable(f"line {number} is not four numbers like the rest; fix or remove it")
-        yield from map(str, range(int(run[1]), int(run[1]) + int(run[2])))
+def _arc_keys(lines: Iterator[Line], dropped: Counter[str]) -> Iterator[str]:
+    for _, line in lines:
+        if run := _ARC_LINE.fullmatch(line.strip()):
+            yield from map(str, range(int(run[1]), int(run[1]) + int(run[2])))
+        else:
+            dropped["without four numbers"] += 1
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -188,7 +236,7 @@ def _whole_row(number: int, line: str, lines: Iterator[Line], delimiter: str) ->
     return line
 
 
-def _table_keys(lines: Iterator[Line], table: _Table) -> Iterator[str]:
+def _table_keys(lines: Iterator[Line], table: _Table, dropped: Counter[str]) -> Iterator[str]:
     repeat_index = table.header.index(REPEAT_COLUMN) if REPEAT_COLUMN in table.header else None
     header_cells = None
     for number, line in lines:
@@ -200,12 +248,12 @@ def _table_keys(lines: Iterator[Line], table: _Table) -> Iterator[str]:
         if number <= table.header_line or (cells == header_cells and len(cells) > 1):
             continue
         if table.key_index >= len(cells) or not cells[table.key_index]:
-            raise _Unreadable(
-                f"line {number} has no key in column {table.key_index + 1}; fix or remove it"
-            )
+            dropped[f"without a key in column {table.key_index + 1}"] += 1
+            continue
         repeats = (
             "".join(cells[repeat_index : repeat_index + 1]) if repeat_index is not None else ""
         )
-        if not (count := re.fullmatch(r"(\d{1,18})(?:[.,]00?)?", repeats or "1")):
-            raise _Unreadable(f"line {number} has {repeats!r} for op_count; write plain digits")
-        yield from (cells[table.key_index] for _ in range(int(count[1])))
+        if count := re.fullmatch(r"(\d{1,18})(?:[.,]00?)?", repeats or "1"):
+            yield from (cells[table.key_index] for _ in range(int(count[1])))
+        else:
+            dropped["without a whole number for op_count"] += 1

@@ -40,10 +40,14 @@ class Plot:
     log_x: bool = False
 
 
-def check_report_path(path: Path | None) -> None:
+def check_report_path(path: Path | None, *inputs: Path | None) -> None:
     """Call it first, so that a long run is not lost to a mistyped folder."""
     if path and (path.is_dir() or not path.parent.is_dir()):
         raise InvalidInput(f"cannot write to {path}; name a file in a folder that exists")
+    if path and path.exists() and any(it and it.exists() and it.samefile(path) for it in inputs):
+        raise InvalidInput(
+            f"{path} is an input, and the report would replace it; name another file"
+        )
 
 
 def write_report(
@@ -58,7 +62,10 @@ def write_report(
         *map(_plot_html, plots),
         "</html>\n",
     ]
-    path.write_text("\n".join(parts), encoding="utf-8", errors="replace")
+    try:
+        path.write_text("\n".join(parts), encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise InvalidInput(f"cannot write to {path}: {error.strerror}") from error
 
 
 def _table_html(table: Table) -> str:

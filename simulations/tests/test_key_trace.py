@@ -1,6 +1,7 @@
 import bz2
 import gzip
 import lzma
+import shutil
 import struct
 
 import pytest
@@ -67,6 +68,38 @@ def test_the_key_column_is_found(read, table):
     assert read(table) == ("csv", ["a", "b"])
 
 
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("```\ntime,key\n1,1\n2\n3,2\n```\n", "without a key in column 2"),
+        ("key,op_count\n1,1\n9,many\n2,1\n", "without a whole number for op_count"),
+        ("1 1 0 0\n2 1 0 0\n3 1\n", "without four numbers"),
+    ],
+)
+def test_a_bad_row_is_dropped_and_counted(tmp_path, text, reason):
+    (tmp_path / "trace").write_text(text)
+    with open_key_trace(tmp_path / "trace") as trace:
+        assert (list(trace.keys), trace.dropped) == (["1", "2"], {reason: 1})
+
+
+@pytest.mark.parametrize("packing", [None, "zip"])
+def test_the_files_of_a_folder_or_archive_are_one_trace(tmp_path, packing):
+    (path := tmp_path / "parts").mkdir()
+    for name, text in {"10.csv": "key\nc\n", "9.csv": "key\na\nb\n", "README": "Keys"}.items():
+        (path / name).write_text(text)
+    if packing:
+        path = shutil.make_archive(tmp_path / "packed", packing, path)
+    with open_key_trace(path) as trace:
+        assert (list(trace.keys), len(trace.files)) == (["a", "b", "c"], 2)
+
+
+def test_parts_in_two_formats_are_refused(tmp_path):
+    (tmp_path / "a").write_text("key\na\n")
+    (tmp_path / "b").write_bytes(binary(range(9)))
+    with pytest.raises(InvalidInput, match="differ in format"), open_key_trace(tmp_path) as trace:
+        list(trace.keys)
+
+
 def test_a_row_with_an_op_count_is_that_many_requests(read):
     assert read("key,op_count\na,2\nb,1\n")[1] == ["a", "a", "b"]
 
@@ -91,13 +124,11 @@ def test_a_table_without_a_key_header_needs_the_column_named(read, table, key_co
     [
         pytest.param("", "no keys", id="empty"),
         pytest.param("time,key\n", "no keys", id="only a header"),
-        pytest.param("time,key\n1,a\n2\n3,b", "line 3 has no key", id="short row"),
-        pytest.param("key,op_count\na,many\n", "line 2 has 'many'", id="bad count"),
-        pytest.param("1 1 0 0\n2 1 0 0\n3 1\n", "line 3 is not four numbers", id="cut ARC"),
+        pytest.param("time,key\n1,\n2,\n", "2 rows without a key in column 2", id="no key"),
         pytest.param(binary([1, 2])[:-1], "cut short", id="cut binary"),
         pytest.param(lzma.compress(binary(range(99_999)))[:-99], "cut short", id="cut xz"),
         pytest.param(b"\x1f\x8b\x08" + bytes(range(99)), "damaged", id="bad gzip"),
-        pytest.param(b"PK\x03\x04" + bytes(60), "save it as CSV", id="spreadsheet"),
+        pytest.param(b"\xd0\xcf\x11\xe0" + bytes(60), "save it as CSV", id="spreadsheet"),
         pytest.param("k" * 100_000, "line 1 is too long", id="one endless line"),
     ],
 )

@@ -34,6 +34,29 @@ def test_a_steady_need_is_leased_once_a_term_and_billed_for_its_time():
     assert (outcome.avoided_bytes, outcome.saving) == (4 * GIB, 0.75)
 
 
+@pytest.mark.parametrize(
+    ("offered_gib", "needed_gib", "avoided_gib"),
+    [([8] * 4, [0, 2, 6, 2], 6), ([4, 0, 0, 0], [4] * 4, 2), ([0] * 4, [4] * 4, 0)],
+)
+def test_memory_not_bought_is_what_would_serve_as_much(offered_gib, needed_gib, avoided_gib):
+    outcome = replay(one_pair([8] * 4, offered_gib, needed_gib), RULES)
+    assert (outcome.avoided_bytes, outcome.avoided_share) == (avoided_gib * GIB, avoided_gib / 32)
+
+
+def test_the_command_prices_a_fleet_export_by_the_chosen_spot_history(tmp_path):
+    rows = [f"{300 * at},idle,8,64\n{300 * at},busy,{48 + 8 * (at >= 36)},64" for at in range(48)]
+    (fleet := tmp_path / "fleet.csv").write_text("\n".join(["time,host,used_gb,total_gb", *rows]))
+    (spot := tmp_path / "spot.csv").write_text(
+        "Timestamp,AvailabilityZone,InstanceType,SpotPrice\n"
+        "2025-03-13,us-east-1a,r5.large,0.016\n2025-03-13,us-east-1b,r5.large,0.032\n"
+    )
+    found = Shell().json("sim", "market", fleet, "--spot", spot, "--zone", "us-east-1b")
+    (market,) = found["markets"]
+    # 8 GiB for the two hours of trading, at $0.002 a GiB-hour.
+    assert (market["avoided_bytes"], market["owning_nanousd"]) == (8 * GIB, 32_000_000)
+    assert "last price holds" in found["notes"][-1]
+
+
 def test_only_the_forecast_is_sold():
     outcome = replay(one_pair([8, 8], [1, 1], [4, 4]), RULES)
     assert (outcome.filled, outcome.partly_filled, outcome.need_served) == (0, 0.5, 0.25)

@@ -60,11 +60,26 @@ class TestOwnExports:
             ("used_gb,available_gb,total_gb", "4,,16", "8,7,16", {}),
             ("used_gib,free_gib", "4,12", "8,8", {}),
             ("memory_gb,mem_used_pct", "16,25", "16,50", {}),
+            ("ram_gb,mem%", "16,25", "16,50", {}),
+            ("ram_gb,mem%", "4,25", "8,50", {"capacity": "16GiB"}),
+            ("system.mem.usable,system.mem.total", "12288,16384", "8192,16384", {}),
+            (
+                "CounterName,CounterValue",
+                "% Used Memory,25",
+                "% Used Memory,50",
+                {"capacity": "16g"},
+            ),
+            (
+                "key_,value",
+                "vm.memory.size[pused],25",
+                "vm.memory.size[pused],50",
+                {"capacity": "16g"},
+            ),
             ("memory,capacity", "4096 MiB,16 GiB", "8G,16G", {}),
             ("memory", "25%", "50%", {"capacity": "16GiB"}),
             ("memory", "25", "50", {"capacity": "16GiB"}),
             ("memory", "4096", "8192", {"capacity": "16GiB"}),
-            ("memory", "4", "8", {"capacity": "16GB", "unit": "gb"}),
+            ("memory", "4", "8", {"capacity": "16GiB", "unit": "gb"}),
             ("free_ratio,swap_used", "0.75,1", "0.5,1", {"capacity": "16g"}),
             ("mem_avg_pct,mem_max_pct,disk_used", "1,25,9", "1,50,9", {"capacity": "16g"}),
             ("frei_gb,gesamt", "12,16", "8,16", {"column": ["free=Frei_GB", "capacity=4"]}),
@@ -137,6 +152,41 @@ class TestOwnExports:
         assert shares(trace) == {"a": [0.5]}
         assert "Skipped 1 file" in trace.describe()[-1]
 
+    def test_a_typed_capacity_counts_as_every_size_on_the_command_line(self, read):
+        trace = read(table("used_gb", 32), capacity="64GB")
+        assert trace.machines[0].capacity_bytes == 64 * 10**9
+        assert "64GB is 59.6 GiB" in trace.notes[-1]
+
+    @pytest.mark.parametrize(
+        ("text", "flags", "note"),
+        [
+            (table("host,mem_pct", "a,25", "a,50", step=0), {}, "1 row with the machine and time"),
+            (
+                table("host,used_gb,total_gb", "a,4,16"),
+                {"capacity": "8g"},
+                "--capacity is not used",
+            ),
+            (table("a mem %,b mem %", "25,50", "25,oops", "25,50"), {}, "1 cell without a number"),
+            (table("host,metric,value", "a,mem_pct,25", "b,total_gb,8"), {}, "Left out 1 machine"),
+        ],
+    )
+    def test_what_is_merged_or_left_out_is_reported(self, read, text, flags, note):
+        assert note in "\n".join(read(text, **flags).notes)
+
+    def test_a_row_of_units_is_dropped_and_settles_nothing(self, read):
+        trace = read("time,host,used,total\nUTC,name,MB,MB\n" + f"{START},a,4096,16384\n" * 2)
+        assert (shares(trace), sum(trace.dropped.values())) == ({"a": [0.75]}, 1)
+        assert "fraction" not in "".join(trace.notes)
+
+    @pytest.mark.parametrize("dump", [json.dumps, lambda rows: "\n".join(map(json.dumps, rows))])
+    def test_json_records_are_a_table(self, read, dump):
+        rows = [
+            {"time": START + 300 * at, "host": "a", "mem_pct": it}
+            for at, it in enumerate([25, 50, None])
+        ]
+        trace = read({"fleet.json": dump(rows)})
+        assert (shares(trace), trace.dropped) == ({"a": [0.75, 0.5]}, {"without a memory value": 1})
+
     def test_metrics_may_share_a_value_column(self, read):
         rows = [*["a,cpu,5"] * 120, "a,mem_total_gb,16", "a,mem_used_gb,4"]
         assert shares(read(table("host,MetricName,Average", *rows))) == {"a": [0.75]}
@@ -148,6 +198,7 @@ class TestOwnExports:
             (table("used_gb", 4), "--capacity", {"capacity": "16GiB"}),
             (table("used,total_gb", "16,64"), "--unit", {"unit": "GiB"}),
             (table("used_gb,total_gb", "4096,16"), "--unit", {"unit": "MiB"}),
+            (table("memory.used.pct", 0.25), "--unit", {"unit": "fraction"}),
             (table("host,value", "a,25"), "used=", {"column": ["used=*"]}),
             (table("mem_a_x,mem_b_y", "25,50"), "--column", {"column": ["used=mem_a_x"]}),
             (f"{START},a,1,25\n", "--column", {"column": ["used=4"]}),
@@ -190,6 +241,28 @@ class TestPrometheus:
             read(files)
         assert shares(read(files, column=["free=*"])) == {"a": [0.25, 0.5]}
         assert shares(read(files, column=["used=*"])) == {"a": [0.75, 0.5]}
+
+    @pytest.mark.parametrize(
+        "wrapping", ["```json\n{}\n```", "// saved\n{}", "HTTP/1.1 200 OK\r\nDate: x\r\n\r\n{}"]
+    )
+    def test_an_answer_may_come_wrapped(self, read, wrapping):
+        text = answer(({"__name__": "mem_used_percent", "instance": "a"}, [25]))
+        assert shares(read({"query.json": wrapping.format(text)})) == {"a": [0.75]}
+
+    @pytest.mark.parametrize(
+        ("text", "cause"),
+        [
+            ('{"status": "success", "data": {"res', "cut short"),
+            ("{'status': 'success'}", "line 1, column 2, near .'status'"),
+            ('{"data": [1,\n2 3]}', "line 2, column 3"),
+            ("Bad Gateway", "not JSON: it starts with 'Bad Gateway'"),
+            ("<html>401</html>", "web page"),
+            ('{"hosts": {"a": [1]}}', "neither the answer"),
+        ],
+    )
+    def test_a_failed_download_is_named(self, read, text, cause):
+        with pytest.raises(InvalidInput, match=cause):
+            read({"query.json": text})
 
     def test_an_error_answer_is_passed_on(self, read):
         with pytest.raises(InvalidInput, match="too many points"):
@@ -257,6 +330,11 @@ class TestPublishedLayouts:
         files = {"usage.csv": rows + "m_1,0,41,101,,,1,1,5\n", "meta.csv": "m_1,0,9,1,96,100,USING"}
         trace = read(files)
         assert (shares(trace), sum(trace.dropped.values())) == ({"m_1": [0.1] * 200}, 1)
+
+    def test_alibaba_2017_has_the_time_first(self, read):
+        rows = "41700,237,23.4,25,42.2,15.8,13.9,12.6\n42000,237,23.4,50,42.2,15.8,13.9,12.6\n"
+        trace = read({"server_usage.csv": rows, "server_event.csv": "0,237,add,,64,0.69,1\n"})
+        assert (trace.format, shares(trace)) == ("Alibaba", {"237": [0.75, 0.5]})
 
     def test_cluster_means_have_no_times(self, read):
         trace = read("avg_cpu,avg_mem,avg_assigned_mem\n0.4,0.25,0.6\n0.4,0.5,0.6\n")

@@ -16,6 +16,12 @@ def test_a_report_stands_alone_and_shows_names_as_text(tmp_path):
     assert re.findall(r'(?:src|href)="(\w+):', page) == ["data"]
 
 
+def test_a_report_never_replaces_an_input(tmp_path):
+    (trace := tmp_path / "fleet.csv").write_text("time,used")
+    with pytest.raises(InvalidInput, match="is an input"):
+        check_report_path(tmp_path / ".." / tmp_path.name / "fleet.csv", None, trace)
+
+
 def test_a_missing_folder_is_refused_before_the_run(tmp_path):
     with pytest.raises(InvalidInput, match="folder that exists"):
         check_report_path(tmp_path / "missing/report.html")

@@ -17,6 +17,7 @@ from memtrade_protocol.units import MIB, format_size, parse_size
 
 if TYPE_CHECKING:
     from memtrade_sim.cache import Comparison
+    from memtrade_sim.key_trace import KeyTrace
 
 TITLE = "The estimated miss-ratio curve against exact LRU"
 COLUMNS = ["Size", "Keys", "Exact LRU", "Estimate", "Error"]
@@ -55,7 +56,7 @@ def cache(
         from memtrade_sim.key_trace import KeyTrace, open_key_trace
         from memtrade_sim.report import check_report_path
 
-    check_report_path(report)
+    check_report_path(report, trace)
     if not 16 <= (value_bytes := parse_size(value_size)) <= MAX_VALUE_BYTES:
         raise InvalidInput(f"no value takes {value_size}; give a --value-size from 16B to 256MiB")
     opened = (
@@ -67,13 +68,13 @@ def cache(
         found = compare(islice(source.keys, requests), value_bytes, seed, progress)
         is_cut = next(source.keys, None) is not None
     name = f"{trace} ({source.format})" if trace else "A generated trace, since none was given"
-    notes = _notes(name, found, value_bytes, is_cut)
+    notes = _notes(name, source, found, value_bytes, is_cut)
     if report:
         with needs_extra("sim"):
             _write_report(report, notes, found)
     if as_json:
         about = {"trace": trace, "format": source.format, "truncated": is_cut, "seed": seed}
-        output.print_json(about | asdict(found))
+        output.print_json(about | {"dropped": dict(source.dropped)} | asdict(found))
         return
     for note in notes:
         output.print_line(note)
@@ -82,10 +83,16 @@ def cache(
     output.print_report(_errors(found))
 
 
-def _notes(name: str, found: "Comparison", value_bytes: int, is_cut: bool) -> list[str]:
+def _notes(
+    name: str, source: "KeyTrace", found: "Comparison", value_bytes: int, is_cut: bool
+) -> list[str]:
+    reasons = ", ".join(f"{count:,} {reason}" for reason, count in source.dropped.items())
+    files = source.files
     return [
         f"{name}: {found.requests:,} requests for {found.keys:,} keys, "
         f"at {format_size(value_bytes)} each.",
+        *([f"Joined {len(files):,} files, from {files[0]} to {files[-1]}."] if files[1:] else []),
+        *([f"Dropped rows: {reasons}."] if reasons else []),
         *(["The rest of the trace was left out; raise --requests to use it."] if is_cut else []),
         f"Miss ratios, estimated from {found.sampled_keys:,} keys ({found.sample_rate:.1%}):",
     ]

@@ -1,8 +1,10 @@
 """`memtrade sim market`."""
 
+import math
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -27,7 +29,11 @@ from memtrade_protocol.units import (
 
 if TYPE_CHECKING:
     from memtrade_broker.pricing.spot import SpotHistory
-    from memtrade_sim.market import Outcome
+    from memtrade_sim.market import Fleet, Outcome, Rules, Split
+
+
+def _spot(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text, rich_help_panel="Spot history")
 
 
 def market(
@@ -53,8 +59,14 @@ def market(
             metavar="FILE|USD", help="A spot history, or dollars per GiB-hour. Default: generated."
         ),
     ] = None,
+    zone: Annotated[str | None, _spot("ZONE", "Default: the cheapest.")] = None,
+    instance_type: Annotated[str | None, _spot("TYPE", "Default: the cheapest per GiB.")] = None,
+    instance_memory: Annotated[str | None, _spot("SIZE", "If its name does not tell.")] = None,
+    instances: Annotated[str | None, _spot("FILE", "Sizes as JSON, or 'aws' for the API.")] = None,
     policy: Annotated[str, typer.Option(help="The price policy.")] = "fixed",
-    seed: int = 0,
+    seed: Annotated[
+        int, typer.Option(help="For what is generated, and the order of requests.")
+    ] = 0,
     report: ReportOption = None,
     as_json: JsonOption = False,
     days: traces.DaysOption = None,
@@ -69,14 +81,16 @@ def market(
     with needs_extra("sim"):
         from memtrade_broker.pricing.plugins import load_policy
         from memtrade_sim.market import Rules, Split, replay, split_fleet
+        from memtrade_sim.memory_trace import STEP_SECONDS
         from memtrade_sim.parallel import run_all
         from memtrade_sim.report import check_report_path
 
-    check_report_path(report)
+    check_report_path(report, trace, Path(spot) if spot else None)
     load_policy(policy)
     term_seconds = parse_duration(term)
     if term_seconds <= 0:
         raise InvalidInput(f"--term cannot be {term}; give a duration such as 10m")
+    term_seconds = math.ceil(term_seconds / STEP_SECONDS) * STEP_SECONDS
     split = Split(parse_share(consumers), parse_share(keep), term_seconds, parse_share(risk))
     producer_sizes = [_machine_bytes(size) for size in producer_memory or [None]]
     consumer_size = _machine_bytes(consumer_memory)
@@ -93,7 +107,11 @@ def market(
         default_machines=40,
         default_days=4,
     )
-    prices, price_note = _spot_history(spot, read.days, seed)
+    prices, price_note = _spot_history(
+        spot, read.days, seed, dates,
+        zone=zone, instance_type=instance_type, instance_memory=instance_memory,
+        instances=instances,
+    )  # fmt: skip
     with progress_bar("Forecasting") as progress:
         fleet = split_fleet(read, split, progress)
     rules = Rules(term_seconds, prices, policy, seed=seed)
@@ -103,8 +121,7 @@ def market(
     notes = [
         *read.describe(),
         price_note,
-        f"{len(fleet.consumer_bytes):,} consumers lease from {len(fleet.producer_bytes):,} "
-        f"producers for {format_duration(fleet.seconds)} after the warm-up",
+        *_describe(fleet, split, rules),
     ]
     if report:
         _write_report(report, notes, outcomes)
@@ -125,18 +142,45 @@ def _machine_bytes(size: str | None) -> int | None:
     return size_bytes
 
 
-def _spot_history(spot: str | None, days: float, seed: int) -> tuple["SpotHistory", str]:
+def _spot_history(
+    spot: str | None, days: float, seed: int, dates: traces.DateOrder | None, **choice: Any
+) -> tuple["SpotHistory", str]:
     from memtrade_broker.pricing.spot import SpotHistory, read_spot_history
     from memtrade_sim.spot import generated_spot_history
 
-    if spot is None:
-        return generated_spot_history(days, seed), "No --spot given, so spot prices are generated"
-    try:
-        price = parse_usd(spot)
-    except InvalidInput:
-        history = read_spot_history(spot)
+    price = None
+    with suppress(InvalidInput):
+        price = parse_usd(spot or "")
+    if spot is not None and price is None:
+        day_first = None if dates is None else dates is traces.DateOrder.day_first
+        history = read_spot_history(spot, day_first=day_first, **choice)
         return history, history.describe()
+    if any(choice.values()):
+        raise InvalidInput("--zone and the --instance flags describe a file; name it with --spot")
+    if price is None:
+        return generated_spot_history(days, seed), "No --spot given, so spot prices are generated"
+    if price == 0:
+        raise InvalidInput(f"--spot cannot be {spot}; give dollars per GiB-hour, such as 0.003")
     return SpotHistory([0], [price], 0), f"Memory costs {format_usd(price)} per GiB-hour to own"
+
+
+def _describe(fleet: "Fleet", split: "Split", rules: "Rules") -> list[str]:
+    from memtrade_sim.market.fleet import WARM_UP_STEPS
+    from memtrade_sim.memory_trace.model import STEP_SECONDS, counted
+
+    notes = [
+        f"{counted(len(fleet.consumer_bytes), 'consumer')} and "
+        f"{counted(len(fleet.producer_bytes), 'producer')} trade for "
+        f"{format_duration(fleet.seconds)}, after a warm-up of "
+        f"{format_duration(fleet.warm_up_seconds)}",
+        f"A consumer owns {split.kept_share:.0%} of its median use, and leases the rest for "
+        f"{format_duration(split.term_seconds)} at a time",
+    ]
+    if fleet.warm_up_seconds < WARM_UP_STEPS * STEP_SECONDS:
+        notes.append("The warm-up is cut short; a trace of 4 days or more gives better forecasts")
+    if rules.spot.records and rules.spot.end_seconds - rules.spot.start_seconds < fleet.seconds:
+        notes.append("The spot history is shorter than the trading, so its last price holds")
+    return notes
 
 
 def _table(outcomes: list["Outcome"]) -> tuple[list[str], list[list[object]]]:
@@ -153,9 +197,10 @@ def _table(outcomes: list["Outcome"]) -> tuple[list[str], list[list[object]]]:
             "Producers' utilisation after": percent(it.utilisation_after),
             "Slabs revoked": percent(it.revoked, 2),
             "Memory not bought": format_size(it.avoided_bytes),
+            "As a share of the fleet's": percent(it.avoided_share),
             "Its cost at spot": format_rounded_usd(it.owning_nanousd),
             "Rent paid instead": format_rounded_usd(it.rent_nanousd),
-            "Saving": percent(it.saving),
+            "Saving on that cost": percent(it.saving),
         }
         for it in outcomes
     ]
@@ -173,7 +218,10 @@ def _write_report(path: Path, notes: list[str], outcomes: list["Outcome"]) -> No
     use = {"owners alone": (hours, [100 * it.owner_share for it in first])}
     for outcome in outcomes:
         size = format_size(outcome.producer_bytes)
-        memory[f"served by {size}"] = hours, [it.served_bytes / GIB for it in outcome.steps]
+        memory[f"served, {size} of producers"] = (
+            hours,
+            [it.served_bytes / GIB for it in outcome.steps],
+        )
         use[f"with leases, {size}"] = hours, [100 * it.busy_share for it in outcome.steps]
     plots = [
         Plot("Consumers' use beyond their own memory", "Hours", "GiB", memory),

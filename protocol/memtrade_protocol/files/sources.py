@@ -4,7 +4,7 @@ import io
 import re
 import tarfile
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -32,7 +32,7 @@ class Source:
 
     @property
     def is_text(self) -> bool:
-        return streams.text_encoding(self._sample) is not None
+        return self.encoding is not None
 
     def head(self) -> str:
         """The start of the text, without using it up."""
@@ -51,9 +51,18 @@ class Source:
                 # Joined files have a byte order mark in the middle; DOS ended one with Ctrl-Z.
                 yield (block + text.readline()).replace("\ufeff", "").replace("\x1a", "")
 
+    def binary(self) -> IO[bytes]:
+        """The decompressed bytes. Read them inside `streams.explaining_damage`."""
+        streams.refuse_other_kinds(self._sample, self.name)
+        return self._stream
+
+    @property
+    def encoding(self) -> str | None:
+        return streams.text_encoding(self._sample)
+
     def _encoding(self) -> str:
         streams.refuse_other_kinds(self._sample, self.name)
-        if encoding := streams.text_encoding(self._sample):
+        if encoding := self.encoding:
             return encoding
         raise InvalidInput(f"{self.name} is not text; export the data as CSV")
 
@@ -66,7 +75,7 @@ def natural_order(name: str) -> tuple[list[str | int], str]:
 
 def open_sources(
     path: Path | str, progress: Callable[[int, int], object] | None = None
-) -> Iterator[Source]:
+) -> Generator[Source]:
     """Hidden files, read-me files and licences inside a folder or archive are left out.
 
     `progress` is told the stored bytes read so far, and their total.

@@ -12,7 +12,6 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import IO, Any, cast
 
 from memtrade_protocol.errors import InvalidInput
@@ -98,15 +97,6 @@ def explaining_damage(name: object) -> Iterator[None]:
         if reason := getattr(error, "strerror", None):
             raise InvalidInput(f"cannot read {name}: {reason}") from error
         raise InvalidInput(f"{name} is cut short or damaged ({error}); fetch it again") from error
-
-
-@contextmanager
-def open_stream(path: Path) -> Iterator[tuple[bytes, IO[bytes]]]:
-    """Open a single file as `decompressed` does."""
-    with explaining_damage(path), path.open("rb") as file:
-        sample, stream = decompressed(file)
-        refuse_other_kinds(sample, path)
-        yield sample, stream
 
 
 def text_encoding(sample: bytes) -> str | None:

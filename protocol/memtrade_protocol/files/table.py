@@ -21,6 +21,11 @@ SAMPLE_CHARACTERS = 1 << 18
 _COMMENT = re.compile(r'^"?(#.*|sep=.*|```.*|[-+|=: ]{3,})$', re.MULTILINE)
 # Spreadsheets' errors and names such as #12 open a row of data, not a comment.
 _NUMBERED_CELL = re.compile(r"#([A-Z/0]+[!?]|N/A|\d+)")
+_ADDRESS = re.compile(r"\d{1,3}(\.\d{1,3}){3}")
+_TIME_HEADER = re.compile(r"time|date|time ?stamp|date ?time", re.IGNORECASE)
+
+# How exports spell a missing value, in lower case.
+NO_VALUE = frozenset({"", "-", "nan", "na", "n/a", "#n/a", "null", "none", "undefined"})
 
 Column = int | str
 
@@ -135,7 +140,25 @@ def _fit(start: str, separator: str) -> tuple[bool, bool]:
 
 
 def _is_value(cell: str) -> bool:
+    if _ADDRESS.fullmatch(cell) and not re.fullmatch(r"\d+(\.\d{3})+", cell):
+        return False
     return bool(split_quantity(cell)[0]) or looks_like_date(cell)
+
+
+def _is_failed_sample(row: list[str]) -> bool:
+    """Such a row has no number, and yet is data."""
+    failed = any(cell.lower() in NO_VALUE for cell in row if cell not in ("", "-"))
+    return failed and not any(map(_TIME_HEADER.fullmatch, row))
+
+
+def _names_numbered_columns(row: list[str], below: list[list[str]]) -> bool:
+    """As `Time,101,102` does for machines that are known by number."""
+    return bool(_TIME_HEADER.fullmatch(row[0]) and below and _is_value(below[0][0]))
+
+
+def _is_distinct(row: list[str]) -> bool:
+    """A header names each column once; a row of units or of errors repeats itself."""
+    return len(set(filter(None, row))) == _filled(row)
 
 
 def _filled(row: list[str]) -> int:
@@ -156,15 +179,25 @@ def _take_header(rows: list[list[str]]) -> tuple[list[str] | None, list[list[str
     wordy = [
         at
         for at, row in enumerate(top[:first])
-        if not any(map(_is_value, row))
+        if not (any(map(_is_value, row)) or _is_failed_sample(row))
         and _filled(row) >= max(usual - 1, min(usual, 2))
         and (not _is_comment(row) or (at + 1 == first and _filled(row) == usual))
     ]
+    if first is not None and _names_numbered_columns(top[first], top[first + 1 :]):
+        wordy = [first]
     if not wordy:
-        first = next((at for at, row in enumerate(top) if valued[at] and _filled(row) > 1), first)
+        data = (has or _is_failed_sample(row) for row, has in zip(top, valued, strict=True))
+        first = next(
+            (at for at, is_data in enumerate(data) if is_data and _filled(top[at]) > 1), first
+        )
         return None, [row for row in rows[first:] if not _is_comment(row)]
     # A title split at its spaces can be fuller than the header, but is not as wide as the rows.
     width = len(top[first or 0])
-    at = max(wordy, key=lambda at: (len(top[at]) == width, _filled(top[at]), at if first else -at))
+
+    def likeness(at: int) -> tuple[int, ...]:
+        row = top[at]
+        return len(row) == width, _filled(row), _is_distinct(row), at if first else -at
+
+    at = max(wordy, key=likeness)
     header = [" ".join(cell.lstrip("#").lower().split()) for cell in top[at]]
     return header, [row for row in rows[at + 1 :] if row != top[at] and not _is_comment(row)]

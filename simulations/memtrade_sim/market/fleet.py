@@ -36,6 +36,7 @@ class Fleet:
     used_share: Floats
     local_share: Floats
     """The part of its memory that each consumer keeps."""
+    warm_up_seconds: int = 0
 
     @property
     def steps(self) -> int:
@@ -44,6 +45,11 @@ class Fleet:
     @property
     def seconds(self) -> int:
         return self.steps * STEP_SECONDS
+
+    def needed_bytes(self, steps: int | slice = slice(None)) -> Floats:
+        """Each consumer's use beyond what it keeps."""
+        overflow = np.nan_to_num(self.used_share[steps] - self.local_share).clip(0)
+        return np.asarray(overflow * self.consumer_bytes)
 
     def resized(self, producer_bytes: int | None, consumer_bytes: int | None) -> Self:
         """The same shares of other capacities. None keeps the trace's."""
@@ -97,4 +103,5 @@ def split_fleet(trace: MemoryTrace, split: Split, progress: Progress | None = No
         np.array([it.capacity_bytes for it in consumers], dtype=float),
         table(consumers, [1 - it.free_share for it in consumers]),
         np.array([median_use[it] * split.kept_share for it in consumers]),
+        warm_up * STEP_SECONDS,
     )

@@ -60,7 +60,9 @@ class Outcome:
     utilisation_after: float | None
     revoked: float | None
     avoided_bytes: int
-    """What consumers would have to own, beyond what they keep, to cover the peaks served."""
+    """What consumers would have to own, beyond what they keep, to have as much need served."""
+    avoided_share: float | None
+    """Of the memory of all machines."""
     owning_nanousd: int
     rent_nanousd: int
     commission_nanousd: int
@@ -73,7 +75,9 @@ def replay(fleet: Fleet, rules: Rules) -> Outcome:
     steps = [market.advance(step) for step in range(fleet.steps)]
     market.exchange.close(fleet.steps)
     total = Step(*np.sum(steps, axis=0))
-    avoided_bytes = int(market.peak_served_bytes.sum())
+    avoided_bytes = round(
+        sum(map(_as_good_bytes, fleet.needed_bytes().T, market.served_byte_steps))
+    )
     owning_nanousd = round(avoided_bytes / GIB * total.spot_nanousd_per_gib_hour * STEP_HOURS)
     rent_nanousd = -market.exchange.books.consumers_nanousd
     return Outcome(
@@ -86,12 +90,26 @@ def replay(fleet: Fleet, rules: Rules) -> Outcome:
         utilisation_after=_share(total.owner_bytes + total.leased_bytes, total.producer_bytes),
         revoked=_share(market.exchange.revoked_slabs, market.exchange.sold_slabs),
         avoided_bytes=avoided_bytes,
+        avoided_share=_share(
+            avoided_bytes, fleet.producer_bytes.sum() + fleet.consumer_bytes.sum()
+        ),
         owning_nanousd=owning_nanousd,
         rent_nanousd=rent_nanousd,
         commission_nanousd=market.exchange.books.commission_nanousd,
         saving=_share(owning_nanousd - rent_nanousd, owning_nanousd),
         steps=steps,
     )
+
+
+def _as_good_bytes(needed_bytes: Floats, served_byte_steps: float) -> float:
+    """The least owned memory that serves as much of the need as the leases did.
+
+    It is the peak if they served all of it, and one lucky lease does not count as the peak.
+    """
+    sizes = np.concatenate([[0], np.unique(needed_bytes[needed_bytes > 0])])
+    steps_above = len(needed_bytes) - np.searchsorted(np.sort(needed_bytes), sizes[:-1], "right")
+    served_by_size = np.concatenate([[0], np.cumsum(np.diff(sizes) * steps_above)])
+    return float(np.interp(served_byte_steps, served_by_size, sizes))
 
 
 class _Market:
@@ -105,7 +123,7 @@ class _Market:
             commission_ppm=round(rules.commission * MILLION),
         )
         self.requests = self.filled = self.partly_filled = 0
-        self.peak_served_bytes = np.zeros_like(fleet.consumer_bytes)
+        self.served_byte_steps = np.zeros_like(fleet.consumer_bytes)
         self._arrivals = np.random.default_rng(abs(rules.seed))
         self._policy = load_policy(rules.policy)
         self._price: int | None = None
@@ -120,8 +138,7 @@ class _Market:
         reporting = ~np.isnan(free_bytes)
         sellable = _slabs(fleet.offered_share[step] * fleet.producer_bytes * reporting)
         lendable = _slabs(fleet.free_share[step - 1] * fleet.producer_bytes) if step else sellable
-        overflow = np.nan_to_num(fleet.used_share[step] - fleet.local_share).clip(0)
-        needed_bytes = overflow * fleet.consumer_bytes
+        needed_bytes = fleet.needed_bytes(step)
 
         exchange.expire(step)
         price = self._reprice(step, spot, sellable)
@@ -134,7 +151,7 @@ class _Market:
         lent_bytes = np.array(exchange.lent_slabs) * SLAB_BYTES
         assert not np.any(lent_bytes > free_bytes), "a slab is both lent and used by its owner"
         served_bytes = np.minimum(needed_bytes, np.array(exchange.leased_slabs) * SLAB_BYTES)
-        np.maximum(self.peak_served_bytes, served_bytes, out=self.peak_served_bytes)
+        self.served_byte_steps += served_bytes
         return Step(
             needed_bytes=float(needed_bytes.sum()),
             served_bytes=float(served_bytes.sum()),

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.files import Table
 from memtrade_protocol.files.numbers import split_quantity
+from memtrade_protocol.files.table import NO_VALUE
 from memtrade_protocol.files.times import looks_like_date
 from memtrade_sim.memory_trace.model import TraceOptions
 from memtrade_sim.memory_trace.prometheus import (
@@ -36,10 +37,10 @@ _TIME = (
 _MACHINE = (
     r"(machine|host|instance|node|server|vm|computer) ?(name|id)?",
     r"(.* )?(machine|host|instance|node|server|vm|computer) ?(name|id)",
-    r"fqdn|ip( address)?|(name|id|resource|device|system|pod|container) ?(name|id)?",
+    r"fqdn|ip( address)?|(name|id|entity|resource|device|system|pod|container) ?(name|id)?",
 )
-_METRIC = (r"metric ?(name)?|series|field|counter( ?name)?|item|variable", r"name")
-_VALUE = (r"value|val|avg|average|mean",)
+_METRIC = (r"metric ?(name|id)?|series|field|counter( ?name)?|item|variable", r"name|key")
+_VALUE = (r"((counter|metric) ?)?value|val|avg|average|mean",)
 _NOT_A_MACHINE = re.compile("stat|note|comment|remark|unit|day")
 _CLOCK_ONLY = re.compile(r"\d\d?:\d\d(:[\d.,]+)? ?([ap]m)?", re.IGNORECASE)
 
@@ -84,7 +85,7 @@ class _Finder:
         if machine is None and times and not given and (wide := self._wide(numeric)):
             return Layout(times, None, None, wide)
         machine = self._only_text() if machine is None else machine
-        found = self._measures(numeric)
+        found = self._measures(numeric, machine)
         for at, role in given.items():
             rivals = {"capacity"} if role == "capacity" else {"used", "free"}
             found = {other: it for other, it in found.items() if it.role not in rivals}
@@ -100,17 +101,27 @@ class _Finder:
             )
         return Layout(times, machine, None, {at: (it, "") for at, it in found.items()}, self.notes)
 
-    def _measures(self, numeric: list[int]) -> dict[int, Quantity]:
+    def _measures(self, numeric: list[int], machine: int | None) -> dict[int, Quantity]:
         """Beside a column of used or free memory, a plain 'memory (GB)' is the machine's size."""
         found = {at: it for at in numeric if (it := quantity_of(self.header[at]))}
         roles = {role_in(it.label) for it in found.values()}
-        if "capacity" in roles or not roles & {"used", "free"}:
+        has_share = any(it.unit in WHOLE_BY_UNIT for it in found.values())
+        if "capacity" in roles or not (has_share or roles & {"used", "free"}):
             return found
         for at, it in found.items():
+            # Beside a bare percentage, a size that varies for one machine is the same use again.
+            if not roles & {"used", "free"} and not self._is_steady(at, machine):
+                continue
             if not (role_in(it.label) or other_words(it.label) or it.unit in WHOLE_BY_UNIT):
                 self.notes.append(f"{it.label!r} is read as the capacity; see --column capacity=")
                 return found | {at: replace(it, role="capacity")}
         return found
+
+    def _is_steady(self, at: int, machine: int | None) -> bool:
+        """Whether the sample shows machines more than once, and always with the same value."""
+        rows = self.sample.rows
+        pairs = {("" if machine is None else row[machine], row[at]) for row in rows}
+        return len(dict(pairs)) == len(pairs) < len(rows)
 
     def _given(self, role: str) -> int | None:
         name = " ".join(self.options.columns.get(role, "").lower().split())
@@ -142,14 +153,14 @@ class _Finder:
         return None
 
     def _mostly(self, at: int, test: Callable[[str], object], *, if_empty: bool = False) -> bool:
-        cells = [cell for cell in self.sample.cells(at) if cell.lower() not in _BLANKS][:9]
+        cells = [cell for cell in self.sample.cells(at) if cell.lower() not in NO_VALUE][:9]
         return 2 * sum(bool(test(cell)) for cell in cells) > len(cells) if cells else if_empty
 
     def _is_text(self, at: int) -> bool:
         return self._mostly(at, lambda cell: not _is_number(cell) and not looks_like_date(cell))
 
     def _names_series(self, at: int) -> bool:
-        if self.header[at] not in ("name", "series"):  # These may as well name machines.
+        if self.header[at] not in ("name", "series", "key"):  # These may as well name machines.
             return True
         named = {name.lower() for name in self.options.columns.values()}
         cells = self.sample.cells(at)
@@ -223,9 +234,6 @@ class _Finder:
         quantity = series_quantity("", self.sample.name, self.options)
         unit = unit_in(self.header[numeric[0]])
         return {numeric[0]: replace(quantity, unit=unit or quantity.unit)} if quantity else {}
-
-
-_BLANKS = {"", "-", "nan", "na", "n/a", "null", "none", "undefined"}
 
 
 def _is_number(cell: str) -> bool:

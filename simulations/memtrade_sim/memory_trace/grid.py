@@ -42,7 +42,18 @@ def on_grid(samples: list[Samples], readings: Readings) -> list[Machine]:
     samples = sorted(samples, key=lambda it: natural_order(it.name))[: options.machines]
     if sum(np.ptp(it.seconds) for it in samples) > MAX_STEPS_IN_ALL * STEP_SECONDS:
         raise InvalidInput("the trace is too large to hold; take a part with --days or --machines")
+    if clashes := sum(map(_clashes, samples)):
+        readings.note(
+            f"{counted(clashes, 'row')} with the machine and time of another but not its value: "
+            "the least free counts. If they are different machines, see --column machine="
+        )
     return [_machine(it, readings) for it in samples]
+
+
+def _clashes(samples: Samples) -> int:
+    order = np.argsort(samples.seconds, kind="stable")
+    same_time = np.diff(samples.seconds[order]) == 0
+    return int(np.count_nonzero(same_time & (np.diff(samples.free_share[order]) != 0)))
 
 
 def _merged(samples: list[Samples]) -> list[Samples]:

@@ -1,8 +1,7 @@
 """The answer to a Prometheus range query, and the series names that Grafana derives from one."""
 
-import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -18,8 +17,8 @@ MEMORY_ROLES: tuple[Role, ...] = ("used", "free", "capacity")
 EVERY_SERIES = "*"
 
 
-def read_prometheus(text: str, name: str, into: Readings) -> str:
-    results = [it for answer in _documents(text, name) for it in _results(answer, name)]
+def read_prometheus(answers: list[Any], name: str, into: Readings) -> str:
+    results = [it for answer in answers for it in _results(answer, name)]
     if not results:
         raise NotATrace(f"{name} holds no series; check the query and its time range")
     seen = set()
@@ -28,7 +27,10 @@ def read_prometheus(text: str, name: str, into: Readings) -> str:
             labels = {str(key): str(value) for key, value in result.get("metric", {}).items()}
             points = np.array(result.get("values") or [result["value"]], float).reshape(-1, 2)
         except (ValueError, TypeError, KeyError, AttributeError) as error:
-            raise NotATrace(f"{name} is JSON, but not the answer to a range query") from error
+            raise NotATrace(
+                f"{name} is JSON, but neither the answer to a Prometheus range query nor a list "
+                "of flat records; export it as one of those, or as CSV"
+            ) from error
         if quantity := series_quantity(labels.get("__name__", ""), name, into.options):
             machine = machine_of(labels, into.options) or PurePosixPath(name).stem
             if (machine, quantity) in seen:
@@ -38,17 +40,6 @@ def read_prometheus(text: str, name: str, into: Readings) -> str:
     if not seen:
         raise NotATrace(f"{name} has no memory series; name one with --column used=METRIC")
     return "Prometheus"
-
-
-def _documents(text: str, name: str) -> Iterator[Any]:
-    """Several answers may have been appended to one file."""
-    decoder, at = json.JSONDecoder(), 0
-    while start := re.compile(r"\S").search(text, at):
-        try:
-            document, at = decoder.raw_decode(text, start.start())
-        except (ValueError, RecursionError) as error:
-            raise InvalidInput(f"{name} is not valid JSON ({error}); export it again") from error
-        yield document
 
 
 def _results(answer: Any, name: str) -> list[Any]:

@@ -26,7 +26,7 @@ _UNITS = {
     for word in words.split()
 }
 _ROLES: dict[Role, str] = {
-    "free": "available|avail|free|unused",
+    "free": "available|avail|free|unused|usable",
     "used": "used|usage|use|utili[sz]ation|utili[sz]ed|util|consumed|rss|resident|working|active",
     "capacity": "capacity|total|provisioned|installed|size|limit|allocatable|physical|cap",
 }
@@ -54,7 +54,9 @@ class Quantity:
 
 def words_of(label: str) -> list[str]:
     words: list[str] = []
-    for word in re.findall(r"[^\W\d_]+|\d+|%", label.lower()):
+    # Zabbix writes pused for the percentage used.
+    label = re.sub(r"\bp(used|available|free)\b", r"\1 %", label.lower())
+    for word in re.findall(r"[^\W\d_]+|\d+|%", label):
         words += re.findall(_PIECE, word) if re.fullmatch(f"({_PIECE})+", word) else [word]
     return words
 
@@ -95,7 +97,7 @@ def quantity_of(label: str) -> Quantity | None:
     if role == "capacity" and unit in WHOLE_BY_UNIT:
         role = "used"
     # Available memory counts the page cache that can be dropped; free memory does not.
-    kind = 0 if "avail" in label.lower() else 1 if role != "free" else 2
+    kind = 0 if re.search("avail|usable", label.lower()) else 1 if role != "free" else 2
     if role is None or {"active", "physical", "limit", "allocatable"} & set(words):
         kind += 2
     statistic = next((_STATISTICS[word] for word in words if word in _STATISTICS), 1)

@@ -9,7 +9,7 @@ import numpy as np
 
 from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.files import Source, open_sources
-from memtrade_sim.memory_trace import published
+from memtrade_sim.memory_trace import json_export, published
 from memtrade_sim.memory_trace.grid import on_grid
 from memtrade_sim.memory_trace.model import Machine, MemoryTrace, TraceOptions, counted
 from memtrade_sim.memory_trace.prometheus import MEMORY_ROLES, read_prometheus
@@ -21,7 +21,9 @@ from memtrade_sim.memory_trace.tables import TABLE, read_memory_table
 from memtrade_sim.parallel import Progress
 
 ROLES = ("time", "machine", *MEMORY_ROLES)
-_ENDINGS = re.compile(r"(\.(csv|tsv|txt|dat|log|tar|tgz|zip|gz|bz2|xz|zst))+(?=/|$)", re.IGNORECASE)
+_ENDINGS = re.compile(
+    r"(\.(csv|tsv|jsonl?|ndjson|txt|dat|log|tar|tgz|zip|gz|bz2|xz|zst))+(?=/|$)", re.IGNORECASE
+)
 _DATE = re.compile(r"[-_ ]?(?<!\d)20\d\d(-\d\d?(-\d\d?)?|_\d\d_\d\d|[01]\d[0-3]\d)(?!\d)")
 # Marks the name of a machine that is known only by its file.
 _FILE = "\0"
@@ -46,6 +48,8 @@ def read_memory_trace(
         raise skipped[0]
     if skipped:
         readings.note(f"Skipped {counted(len(skipped), 'file')}, such as this: {skipped[0]}")
+    if readings.empty_cells:
+        readings.note(f"{counted(readings.empty_cells, 'cell')} without a number, taken as gaps")
     machines = on_grid(free_shares(readings), readings)
     if not machines:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in readings.dropped.items())
@@ -72,20 +76,28 @@ def _read(source: Source, into: Readings) -> str:
         head = source.head()
     except InvalidInput as error:
         raise NotATrace(str(error)) from error
-    if re.match(r'\s*(\{\s*["}]|\[\s*[{\]])', head):
+    # 2013-7/5.csv and 2013-8/5.csv are one machine, as are web1-20250101.csv and its next day.
+    machine = _FILE + _DATE.sub("", _ENDINGS.sub("", source.name))
+    if json_export.is_json(head):
         if '"machine_id"' in head and re.search('"(average_usage|capacity)"', head):
             return published.read_google_2019(source, into)
-        return read_prometheus(source.text(), source.name, into)
+        documents = list(json_export.json_documents(source.text(), source.name))
+        if text := json_export.records_as_csv(documents):
+            return read_memory_table(text, sample_of(text, source.name), machine, into)
+        return read_prometheus(documents, source.name, into)
+    if re.match(r"\s*<(!doctype|html|\?xml)", head, re.IGNORECASE):
+        raise NotATrace(f"{source.name} is a web page or XML, not data; check the download")
     if format_name := published.read_job_day(source, into):
         return format_name
     sample = sample_of(head, source.name)
     if not sample.header and (format_name := published.read_headerless(source, sample, into)):
         return format_name
-    # 2013-7/5.csv and 2013-8/5.csv are one machine, as are web1-20250101.csv and its next day.
-    machine = _FILE + _DATE.sub("", _ENDINGS.sub("", source.name))
     text = source.text()
     if head.count("\n") < SAMPLE_LINES:
         sample = sample_of(text, source.name)  # The head may end within a long row.
+    if json_export.is_named_json(source.name) and text.strip() and len(sample.rows) < 2:
+        start = json_export.opening(text)
+        raise NotATrace(f"{source.name} is not JSON: it starts with {start}; export it again")
     return read_memory_table(text, sample, machine, into)
 
 

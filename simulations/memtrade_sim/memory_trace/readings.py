@@ -75,6 +75,8 @@ class Readings:
     # By machine.
     series: defaultdict[str, list[Series]] = field(default_factory=lambda: defaultdict(list))
     dropped: Counter[str] = field(default_factory=Counter)
+    # In tables with a column for each machine, where no row is lost by them.
+    empty_cells: int = 0
     notes: list[str] = field(default_factory=list)
     clocks: dict[object, Clock] = field(default_factory=dict)
     # Set by a trace that gives sizes as shares of its largest machine.

@@ -1,5 +1,6 @@
 """Turns each machine's series, in whatever unit, into its free share of memory."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
@@ -41,9 +42,18 @@ class _Chosen:
 
 def free_shares(readings: Readings) -> list[Samples]:
     by_labels: dict[object, list[_Chosen]] = defaultdict(list)
+    unmeasured = []
     for machine, series in readings.series.items():
-        for it in _choose(machine, series, readings):
-            by_labels[it.memory.quantity, it.capacity and it.capacity.quantity].append(it)
+        if not (chosen := _choose(machine, series, readings)):
+            unmeasured.append(machine.lstrip("\0"))
+        for it in chosen:
+            if it.capacity or np.isfinite(it.memory.values).any():
+                by_labels[it.memory.quantity, it.capacity and it.capacity.quantity].append(it)
+            else:  # A row of units, say, must have no part in settling them.
+                readings.drop("without a memory value", len(it.memory.values))
+    if unmeasured:
+        count = counted(len(unmeasured), "machine")
+        readings.note(f"Left out {count} with no sample of memory use, such as {unmeasured[0]}")
     sized = any(it.capacity for group in by_labels.values() for it in group)
     return [it for group in by_labels.values() for it in _convert(group, sized, readings)]
 
@@ -70,9 +80,10 @@ def _choose(machine: str, series: list[Series], readings: Readings) -> list[_Cho
     sizes = [it for it in measured if it.quantity.role == "capacity" and (it.values > 0).any()]
     sizes.sort(key=lambda it: it.quantity.rank)
     memory = [it for it in measured if it.quantity.role != "capacity"]
-    if not sizes and readings.options.capacity_bytes is None:
-        sizes = _used_plus_free(memory)
-        readings.note(*(["No capacity given, so it is used plus free"] if sizes else []))
+    if sizes and readings.options.capacity_bytes and not readings.largest_bytes:
+        readings.note("--capacity is not used for machines whose size is in the trace")
+    if not sizes and not readings.options.capacity_bytes and (sizes := _used_plus_free(memory)):
+        readings.note("No capacity given, so it is used plus free, which may miss the page cache")
     sized = bool(sizes or readings.options.capacity_bytes)
 
     def order(it: _Measured) -> tuple[object, ...]:
@@ -176,11 +187,23 @@ def _guess_unit(group: list[_Chosen], capacities: list[Floats] | None) -> str:
     return unit
 
 
+def _refuse_doubtful_percent(quantity: Quantity, group: list[_Chosen]) -> None:
+    """Elastic and Datadog call a fraction pct."""
+    named = quantity.unit == "percent" and re.search("pct|perc", quantity.label.lower())
+    if named and 0 < _high([it.memory.values for it in group]) <= 1:
+        raise InvalidInput(
+            f"{quantity.label!r} is named a percentage but stays under 1; "
+            "pass --unit fraction or --unit percent"
+        )
+
+
 def _convert(group: list[_Chosen], others_sized: bool, readings: Readings) -> list[Samples]:
     quantity = group[0].memory.quantity
     if readings.options.unit:
         quantity = replace(quantity, unit=parse_unit(readings.options.unit))
         group = [replace(it, memory=replace(it.memory, quantity=quantity)) for it in group]
+    else:
+        _refuse_doubtful_percent(quantity, group)
     capacities = _capacities(group, readings)
     unit = quantity.unit or _guess_unit(group, capacities)
     if not quantity.unit:

@@ -61,6 +61,7 @@ def read_memory_table(text: str, sample: Table, file_machine: str, into: Reading
             # A wide table leaves a cell empty while its machine is off.
             kept = np.isfinite(values) if column_machine else slice(None)
             series = Series(quantity, times_of(rows[kept]), values[kept])
+            into.empty_cells += len(values) - len(series.values)
             into.add(column_machine or machine or file_machine, series)
     if not layout.time and any(it and it.role != "capacity" for it, _ in layout.values.values()):
         into.note("No time column, so rows are taken to be 5 minutes apart; see --column time=")
