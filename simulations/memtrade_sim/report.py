@@ -38,6 +38,8 @@ class Plot:
     lines: Mapping[str, tuple[Any, Any]]
     """The xs and ys of each line, by its label."""
     log_x: bool = False
+    against_first: bool = False
+    """The first line is drawn wide, to show under others that match it, and the axis from 0."""
 
 
 def check_report_path(path: Path | None, *inputs: Path | None) -> None:
@@ -87,6 +89,9 @@ def _plot_html(plot: Plot) -> str:
         axes = figure.subplots()
         drawn = [axes.plot(xs, ys, linewidth=1.4)[0] for xs, ys in plot.lines.values()]
         axes.set(xlabel=plot.x_label, ylabel=plot.y_label)
+        if plot.against_first:
+            drawn[0].set(linewidth=4.5, color="#cbd2d9")
+            axes.set_ylim(bottom=0)
         if plot.log_x:
             axes.set_xscale("log")
             axes.xaxis.set_major_formatter("{x:g}")

@@ -166,7 +166,11 @@ class TestOwnExports:
                 {"capacity": "8g"},
                 "--capacity is not used",
             ),
-            (table("a mem %,b mem %", "25,50", "25,oops", "25,50"), {}, "1 cell without a number"),
+            (
+                table("web mem %,db mem %", "25,50", "25,oops", "25,50"),
+                {},
+                "1 cell without a number",
+            ),
             (table("host,metric,value", "a,mem_pct,25", "b,total_gb,8"), {}, "Left out 1 machine"),
         ],
     )

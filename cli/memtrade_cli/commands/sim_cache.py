@@ -136,7 +136,14 @@ def _write_report(path: Path, notes: list[str], found: "Comparison") -> None:
         Table("Errors", ["Measure", "Error"], list(_errors(found).items())),
     ]
     plots = [
-        Plot("Miss ratio by size", "Cache size (MiB)", "Miss ratio", lines),
-        Plot("The same on a log scale", "Cache size (MiB)", "Miss ratio", lines, log_x=True),
+        Plot("Miss ratio by size", "Cache size (MiB)", "Miss ratio", lines, against_first=True),
+        Plot(
+            "The same on a log scale",
+            "Cache size (MiB)",
+            "Miss ratio",
+            lines,
+            log_x=True,
+            against_first=True,
+        ),
     ]
     write_report(path, TITLE, notes, tables, plots)

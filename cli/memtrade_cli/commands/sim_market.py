@@ -224,7 +224,7 @@ def _write_report(path: Path, notes: list[str], outcomes: list["Outcome"]) -> No
         )
         use[f"with leases, {size}"] = hours, [100 * it.busy_share for it in outcome.steps]
     plots = [
-        Plot("Consumers' use beyond their own memory", "Hours", "GiB", memory),
-        Plot("Utilisation of producers' memory", "Hours", "%", use),
+        Plot("Consumers' use beyond their own memory", "Hours", "GiB", memory, against_first=True),
+        Plot("Utilisation of producers' memory", "Hours", "%", use, against_first=True),
     ]
     write_report(path, "Market simulation", notes, [Table("Results", *_table(outcomes))], plots)
