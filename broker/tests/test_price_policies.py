@@ -20,8 +20,9 @@ def prices(spec, ask, floors=((1000, 0),), steps=120, price=None, spot=SPOT):
     """`ask(price)` gives the slabs and the cap of each request."""
     policy, memory, requests, posted = load_policy(spec), {}, [], []
     supply = [Supply(*it) for it in floors]
-    for _ in range(steps):
-        snapshot = ZoneSnapshot("a", 0, 1, 0, 0, price, spot, requests, supply, memory)
+    for step in range(steps):
+        now = spot(step) if callable(spot) else spot
+        snapshot = ZoneSnapshot("a", 0, 1, 0, 0, price, now, requests, supply, memory)
         price, memory, fault = decide(policy, snapshot)
         assert fault is None
         left, requests = sum(slabs for slabs, floor in floors if floor <= price), []
@@ -47,6 +48,17 @@ def linear(price):
 )
 def test_a_quiet_market_stays_at_a_quarter_of_spot(spec, requests):
     assert set(prices(spec, lambda _: requests)) == {HOME}
+
+
+def test_the_price_can_fall_during_a_spike_in_spot():
+    def halving(price):
+        steps.append(price)
+        return [(slabs if len(steps) < 80 else slabs // 2, cap) for slabs, cap in linear(price)]
+
+    steps = []
+    posted = prices("volume", halving, [(4000, 0)], spot=lambda it: SPOT * (1 if it < 60 else 100))
+    assert posted[75] == pytest.approx(0.48 * SPOT, rel=0.03)
+    assert posted[-1] == pytest.approx(0.16 * SPOT, rel=0.1)
 
 
 @searching

@@ -18,6 +18,8 @@ Objective = Literal["revenue", "volume"]
 
 LOWEST_SHARE = 0.01
 """Of spot. The search never cuts the price below it."""
+LOWEST_RISE = 1.001
+"""That limit rises only this much a step, so that a spike in spot neither lifts nor pins it."""
 BUSY_REQUESTS = 30
 QUIET_STEP = 1.05
 BUSY_STEP = 1.5
@@ -89,6 +91,14 @@ class _Search:
 
     def next_price(self, snapshot: ZoneSnapshot) -> int:
         spot = snapshot.spot_nanousd_per_gib_hour
+        earlier = snapshot.memory.pop("lowest_price", snapshot.price_nanousd_per_gib_hour or spot)
+        lowest = max(min(spot * LOWEST_SHARE, earlier * LOWEST_RISE), 1)
+        target = self._target(snapshot)
+        snapshot.memory["lowest_price"] = lowest
+        return round(min(max(target, lowest), spot))
+
+    def _target(self, snapshot: ZoneSnapshot) -> float:
+        spot = snapshot.spot_nanousd_per_gib_hour
         price = snapshot.price_nanousd_per_gib_hour or opening_price(spot)
         requests = Requests.of(snapshot.requests)
         learned = _Learned.recall(snapshot.memory)
@@ -96,7 +106,7 @@ class _Search:
         accepting = requests.caps >= price
         demand_slabs = float(requests.slabs[accepting].sum())
         if accepting.sum() < BUSY_REQUESTS or not price or not demand_slabs:
-            return round(_within_limits(self._at_face_value(snapshot, requests, price), snapshot))
+            return self._at_face_value(snapshot, requests, price)
         learned.observe(price, demand_slabs)
         capped = np.isfinite(requests.caps[accepting]).mean() > 0.5
         if learned.elasticity > LEAST_ELASTICITY or (capped and self.objective == "revenue"):
@@ -105,7 +115,7 @@ class _Search:
             target = self._at_face_value(snapshot, requests, price / math.exp(learned.wobble))
         learned.wobble = -WOBBLE if learned.wobble > 0 else WOBBLE
         snapshot.memory.update(asdict(learned))
-        return round(_within_limits(target * math.exp(learned.wobble), snapshot))
+        return target * math.exp(learned.wobble)
 
     def _at_face_value(self, snapshot: ZoneSnapshot, requests: Requests, price: float) -> float:
         """Only a shortage, a floor or a cap that turns a sale away moves the price off its home."""
@@ -140,6 +150,8 @@ class _Search:
         # Running leases answer late, but their caps already tell who would leave.
         wanted = np.where(prices > price, np.minimum(wanted, requests.wanted_at(prices)), wanted)
         sold = np.minimum(wanted, offered_at(supply_of(snapshot), prices))
+        if not any(it.slabs for it in supply_of(snapshot)):
+            return price / math.exp(learned.wobble)  # Nothing is for sale, so nothing is learned.
         if not sold.any():
             return self._at_face_value(snapshot, requests, price)
         clearing = float(prices[sold == sold.max()][-1])
@@ -160,10 +172,3 @@ class MaxRevenue(_Search):
 
 class MaxVolume(_Search):
     objective = "volume"
-
-
-def _within_limits(price: float, snapshot: ZoneSnapshot) -> float:
-    spot = snapshot.spot_nanousd_per_gib_hour
-    # A spike in spot does not drag the price up with it.
-    lowest = min(spot * LOWEST_SHARE, snapshot.price_nanousd_per_gib_hour or spot)
-    return min(max(price, lowest, 1), spot)

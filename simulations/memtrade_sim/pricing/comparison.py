@@ -22,7 +22,11 @@ DEFAULT_POLICIES = ("fixed", "revenue", "volume")
 
 @dataclass(frozen=True)
 class Outcome:
-    """Prices, volumes and ratios are means over the steps; money is a total."""
+    """Money is a total, and volumes and ratios are means over the steps.
+
+    The price and the saving are medians: spot spikes to prices that nobody pays, and a few such
+    steps would decide a mean.
+    """
 
     policy: str
     objective: Objective
@@ -93,7 +97,9 @@ def _score(
     local_hit_ratio: float,
     commission: float,
 ) -> Outcome:
-    paid_nanousd, at_spot_nanousd = sum(steps.paid_nanousd), sum(steps.at_spot_nanousd)
+    paid_nanousd = sum(steps.paid_nanousd)
+    bills = zip(steps.paid_nanousd, steps.at_spot_nanousd, strict=True)
+    savings = [1 - paid / at_spot for paid, at_spot in bills if at_spot]
     scored = best.worths > 0
     distances = np.abs(steps.prices[scored] / best.prices[scored] - 1)
     reached = worth(objective, steps.prices, steps.sold_slabs)[scored] / best.worths[scored]
@@ -101,14 +107,14 @@ def _score(
     return Outcome(
         policy=spec,
         objective=objective,
-        price_nanousd_per_gib_hour=round(float(steps.prices.mean())),
+        price_nanousd_per_gib_hour=round(float(np.median(steps.prices))),
         volume_bytes=round(float(steps.sold_slabs.mean()) * SLAB_BYTES),
         sold_share=float(steps.sold_slabs.sum() / max(conditions.offered_slabs.sum(), 1)),
         revenue_nanousd=paid_nanousd,
         commission_nanousd=commission_nanousd(0, paid_nanousd, round(commission * MILLION)),
         hit_ratio=hit_ratio,
         hit_ratio_gain=hit_ratio / local_hit_ratio - 1 if local_hit_ratio else None,
-        saving=1 - paid_nanousd / at_spot_nanousd if at_spot_nanousd else None,
+        saving=float(np.median(savings)) if savings else None,
         distance=float(distances.mean()) if scored.any() else None,
         shortfall=float(np.maximum(1 - reached, 0).mean()) if scored.any() else None,
     )

@@ -14,8 +14,9 @@ from memtrade_sim.report import Plot, Table
 
 COLUMNS = ["Policy", "$/GiB-h", "Volume", "Revenue", "Hit ratio", "Saving", "Distance", "Shortfall"]
 LEGEND = (
-    "Saving is against spot. Distance is from each step's best price in hindsight for the "
-    "policy's objective, and shortfall is the share of that objective given up."
+    "The price and the saving against spot are those of the median step. Distance is from each "
+    "step's best price in hindsight for the policy's objective, and shortfall is the share of "
+    "that objective given up."
 )
 CSV_COLUMNS = [
     "policy",
