@@ -177,6 +177,10 @@ class TestOwnExports:
     def test_what_is_merged_or_left_out_is_reported(self, read, text, flags, note):
         assert note in "\n".join(read(text, **flags).notes)
 
+    def test_points_for_thousands_do_not_make_tiny_machines(self, read):
+        with pytest.raises(InvalidInput, match=r"65\.536 MiB.*thousands"):
+            read(table("used_mb,total_mb", "16.384,65.536"))
+
     def test_a_row_of_units_is_dropped_and_settles_nothing(self, read):
         trace = read("time,host,used,total\nUTC,name,MB,MB\n" + f"{START},a,4096,16384\n" * 2)
         assert (shares(trace), sum(trace.dropped.values())) == ({"a": [0.75]}, 1)

@@ -92,7 +92,7 @@ def market(
         raise InvalidInput(f"--term cannot be {term}; give a duration such as 10m")
     term_seconds = math.ceil(term_seconds / STEP_SECONDS) * STEP_SECONDS
     split = Split(parse_share(consumers), parse_share(keep), term_seconds, parse_share(risk))
-    producer_sizes = [_machine_bytes(size) for size in producer_memory or [None]]
+    producer_sizes = [_machine_bytes(size) for size in producer_memory or []] or [None]
     consumer_size = _machine_bytes(consumer_memory)
     read = traces.load_trace(
         trace,

@@ -13,6 +13,8 @@ from memtrade_sim.memory_trace.readings import Readings, Series
 
 # Meters overshoot a little; beyond this, the unit is wrong.
 OVERSHOOT = 1.05
+# No machine has so few MiB, so 65.536 is a number with a point for thousands.
+TINY_CAPACITY = 400
 # A capacity without a unit is taken in the first unit that keeps it under these.
 _CAPACITY_LIMITS = {"GiB": 2_000, "MiB": 1_100_000, "KiB": 900_000_000, "bytes": np.inf}
 
@@ -154,13 +156,18 @@ def _capacities(group: list[_Chosen], readings: Readings) -> list[Floats] | None
         given = readings.options.capacity_bytes
         return [np.full(len(it.memory.values), float(given)) for it in group] if given else None
     unit = sizes[0].quantity.unit
+    typical = _high([it.values for it in sizes], 0.5)
     if unit not in BYTES_BY_UNIT:
         unit = group[0].memory.quantity.unit
-        typical = _high([it.values for it in sizes], 0.5)
         fits = unit in BYTES_BY_UNIT and 2**27 <= typical * BYTES_BY_UNIT[unit or ""] <= 2**44
         if not fits:
             unit = next(unit for unit, limit in _CAPACITY_LIMITS.items() if typical < limit)
         readings.note(f"{sizes[0].quantity.label!r} has no unit and is read as {unit}")
+    if unit in ("KiB", "MiB") and typical < TINY_CAPACITY and round(typical, 2) != typical:
+        raise InvalidInput(
+            f"{sizes[0].quantity.label!r} is {typical:g} {unit}, too small for a machine; "
+            "if its point marks thousands, save the file with no thousands separators"
+        )
     return [it.values * BYTES_BY_UNIT[unit or ""] for it in sizes]
 
 
