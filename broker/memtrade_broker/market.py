@@ -42,6 +42,7 @@ class Market:
         self.clock_us = clock_us
         self.sales_rule = SalesRule(settings.risk, settings.new_producer_share)
         self.opening = Opening(DEFAULT_SPOT_NANOUSD // SPOT_PER_PRICE, DEFAULT_SPOT_NANOUSD)
+        self.spot_is_anchor = True
         self.request_inbox = RequestInbox()
         self.watchers = Watchers()
         self.queue_has_work = False

@@ -17,6 +17,8 @@ PRIVATE_NETWORKS = "127.0.0.0/8 10.0.0.0/8 172.16.0.0/12 192.168.0.0/16 100.64.0
 # A quarter of it, where prices start, is small beside renting a machine for its memory.
 DEFAULT_SPOT_NANOUSD = 1_600_000
 SPOT_PER_PRICE = 4
+MAX_PRICE_NANOUSD = 10**12
+MAX_SPOT_NANOUSD = SPOT_PER_PRICE * MAX_PRICE_NANOUSD
 
 
 def _parse_list(value: Any) -> list[Any]:
@@ -58,9 +60,9 @@ class BrokerSettings(Settings):
 
     spot: str | None = None
     policy: str | None = None
-    price: Annotated[Usd, Field(le=10**12)] | None = None
+    price: Annotated[Usd, Field(le=MAX_PRICE_NANOUSD)] | None = None
     price_interval: Period = 300
-    transfer_price: Annotated[Usd, Field(le=10**12)] = 20_000_000
+    transfer_price: Annotated[Usd, Field(le=MAX_PRICE_NANOUSD)] = 20_000_000
     commission: Share = 0.05
     settle_interval: Period = 600
 
@@ -105,6 +107,13 @@ class BrokerSettings(Settings):
     @classmethod
     def _may_be_a_number(cls, spot: object) -> object:
         return f"{spot:.9f}" if type(spot) in (int, float) else spot
+
+    @field_validator("risk")
+    @classmethod
+    def _is_not_everything(cls, risk: float) -> float:
+        if risk == 1:
+            raise ValueError("1 means 100%, that all sold memory may be revoked; write 1% or 0.01")
+        return risk
 
     @field_validator("listen")
     @classmethod

@@ -18,6 +18,7 @@ from memtrade_broker.forecast.supply import STALE_STEPS, STEP_US
 from memtrade_broker.forecast.worker import ForecastFailed, Worker
 from memtrade_broker.tables import HistoryRow, ProducerRow
 from memtrade_protocol.errors import Conflict
+from memtrade_protocol.models import LeaseUpdate
 from memtrade_protocol.units import GIB, MIB, SLAB_BYTES
 
 CAPACITY_BYTES = 64 * GIB
@@ -87,6 +88,31 @@ def test_a_lease_gets_the_bound_for_its_term_at_a_risk_that_it_can_only_tighten(
     with pytest.raises(Conflict, match="shorter term"):
         world.consumer().create_lease(wish(hour + 1, 3600))
     assert world.consumer().create_lease(wish(hour, 3600)).granted_slabs == hour
+
+
+def test_a_renewal_for_a_longer_term_needs_the_bound_for_that_term(world):
+    join(world, [400] * 2 * DAY_STEPS)
+    consumer, week = world.consumer(10**13), LeaseUpdate(duration_seconds=7 * 86_400)
+    fitting = available(world, week.duration_seconds)
+    lease = world.lease(consumer, fitting + 1, 60)
+    with pytest.raises(Conflict, match="present term of 1m") as refusal:
+        consumer.update_lease(lease.id, week)
+    assert (refusal.value.code, consumer.lease(lease.id).duration_seconds) == ("no_capacity", 60)
+    consumer.update_lease(lease.id, LeaseUpdate(duration_seconds=300))
+    smaller = consumer.update_lease(lease.id, week.model_copy(update={"slabs": fitting}))
+    assert (smaller.granted_slabs, smaller.duration_seconds) == (fitting, week.duration_seconds)
+
+
+def test_a_quote_tells_what_has_no_forecast_and_an_old_one_puts_no_more_on_sale(world):
+    machine = join(world, [400, 20] * DAY_STEPS + [400])
+    arrive(world, 40)
+    request = wish(1024, 3600, min_slabs=1)
+    fresh = world.operator.quote(request)
+    assert fresh.unforecast_slabs == 10 < fresh.available_slabs < 100
+    world.jump((STALE_STEPS + 1) * STEP_SECONDS)
+    machine.beat()
+    old = world.operator.quote(request)
+    assert old.unforecast_slabs == old.available_slabs == fresh.available_slabs
 
 
 def test_the_forecast_follows_the_owner_and_not_our_leases(world):

@@ -51,6 +51,7 @@ def test_the_price_opens_at_a_quarter_of_spot_and_a_quote_shows_its_terms(open_w
     )
     near = world.operator.quote(wish(1, risk=0.5))
     assert (near.risk, near.transfer_nanousd_per_gb, near.saving) == (0.02, 0, 0.75)
+    assert near.spot_is_anchor
     far = world.operator.quote(wish(1, risk=0.001, zone="any"))
     assert (far.risk, far.transfer_nanousd_per_gb) == (0.001, 20_000_000)
 
@@ -98,6 +99,14 @@ def test_replicas_share_a_policys_memory_and_its_fault_keeps_the_price(
     assert seen == [1000, 2000, 3000, 3000]
     assert "tired" in caplog.text
     assert [at.price_nanousd_per_gib_hour for at in world.operator.price_history()] == [2000, 3000]
+
+
+@pytest.mark.parametrize("backend", ["sqlite"])
+def test_a_policy_that_fails_at_once_is_reported_at_the_start(open_world, tmp_path, caplog):
+    (tmp_path / "mine.py").write_text("class Mute:\n    def next_price(self, snapshot): pass\n")
+    world = open_world(price=None, policy=f"{tmp_path}/mine.py:Mute")
+    assert prices(world.operator) == (400_000, 1_600_000)
+    assert "the policy returned None" in caplog.text
 
 
 def test_a_new_policy_or_feed_reopens_every_zone(open_world, database):
@@ -179,7 +188,9 @@ def test_a_renewal_below_a_floor_moves_those_slabs_or_is_refused(world):
         ({"policy": "fixed", "price": 1}, "only one"),
         ({"spot": "missing.json"}, "not a file that exists"),
         ({"spot": __file__}, "no spot price for zone default"),
+        ({"spot": "99999999999"}, r"at most \$4,000"),
         ({"risk": "150%"}, "risk"),
+        ({"risk": "1"}, "write 1%"),
     ],
 )
 def test_a_bad_feed_or_policy_stops_the_start(database, settings, complaint):

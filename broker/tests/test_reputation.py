@@ -4,7 +4,7 @@ import pytest
 
 from broker.tests.world import AVOID_SECONDS
 from memtrade_broker.producers.reputation import HALF_LIFE_US, MAX_REPORTERS, TrackRecord
-from memtrade_protocol.models import FailureReport, LeaseReport
+from memtrade_protocol.models import FailureReport, LeaseReport, LeaseUpdate
 
 PRIOR, PRIOR_KEPT = 57_600, 51_840
 
@@ -36,6 +36,17 @@ def test_one_consumer_cannot_ruin_a_producer_but_several_are_believed(world):
 
     assert [accuse(first) for _ in range(3)] == [0.81] * 3
     assert [accuse(world.consumer()) for _ in range(2)] == [0.729, 0.6561]
+
+
+def test_lengthening_a_term_under_notice_cannot_ruin_a_producer(world):
+    machine, consumer = world.machine(4), world.consumer()
+    lease = world.lease(consumer, 4, 1000)
+    machine.slabs = 0
+    machine.revoke(4, in_seconds=100)
+    consumer.update_lease(lease.id, LeaseUpdate(duration_seconds=30 * 86_400))
+    world.run(100)
+    expected = 0.9 * (4 * 100 + PRIOR_KEPT) / (4 * 100 + 4 * 3600 + PRIOR)
+    assert machine.show().reputation == pytest.approx(expected, abs=2e-4)
 
 
 def test_evidence_halves_each_week_and_reports_stay_bounded():

@@ -3,6 +3,9 @@
 import time
 from contextlib import closing
 
+import pytest
+
+import memtrade
 from memtrade_broker.forecast.series import Series
 from memtrade_broker.forecast.supply import STEP_US
 from memtrade_broker.market import Market
@@ -10,6 +13,7 @@ from memtrade_broker.settings import BrokerSettings
 from memtrade_broker.tables import HistoryRow
 from memtrade_protocol.client import BrokerClient
 from tests.support.commands import Shell, eventually
+from tests.support.consumer import connect
 
 
 def test_a_running_market_forecasts_and_tells_of_floors_and_outages(start_market, tmp_path):
@@ -22,7 +26,9 @@ def test_a_running_market_forecasts_and_tells_of_floors_and_outages(start_market
         producer_settings={"floor_price": "$0.002"},
     )
     operator = Shell(MEMTRADE_URL=market.url, MEMTRADE_TOKEN=market.operator_token)
-    assert "limited by price" in operator.run("quote", "64MiB")
+    assert "limited by price: producers' floors" in operator.run("quote", "64MiB")
+    with connect(market) as client, pytest.raises(memtrade.NoCapacity, match="their floors"):
+        client.cache("auto", budget="$1/h")
 
     feed.unlink()
     feed.touch()
@@ -36,6 +42,7 @@ def test_a_running_market_forecasts_and_tells_of_floors_and_outages(start_market
 
     report = operator.run("price")
     assert "$0.004 per GiB-hour" in report
+    assert "anchor" not in report
     assert "The spot feed is failing" in report
     with BrokerClient(market.url, market.operator_token) as broker:
         eventually(lambda: broker.producer(producer_id).forecast_bytes is not None)

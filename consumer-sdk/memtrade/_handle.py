@@ -224,7 +224,7 @@ def _translated(error: Exception) -> MemtradeError:
 def _blaming_budget(error: MemtradeError, plan: CachePlan) -> MemtradeError:
     """The broker knows a budget only as a price cap, which the consumer never set."""
     budget, cap = plan.goal.budget_nanousd_per_hour, plan.request.max_price_nanousd_per_gib_hour
-    is_over_cap = isinstance(error, NoCapacity) and error.constraint == "price"
+    is_over_cap = isinstance(error, NoCapacity) and error.code == "price_above_cap"
     if budget is None or not is_over_cap or cap == plan.goal.max_price_nanousd_per_gib_hour:
         return error
     size = format_size(plan.request.slabs * SLAB_BYTES)

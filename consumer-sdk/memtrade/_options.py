@@ -113,8 +113,9 @@ def _plan_auto(
             'an auto cache needs a budget or the worth of a hit, such as budget="$0.05/h" or '
             'value_per_hit="$0.10/million"'
         )
-    max_size = options.get("max_size")
-    max_slabs = MAX_SLABS if max_size is None else _parse("max_size", parse_slabs, max_size)
+    max_slabs = MAX_SLABS
+    if (max_size := options.get("max_size")) is not None:
+        max_slabs = _parse("max_size", units.parse_size, max_size) // units.SLAB_BYTES
     largest = lease_request(MAX_SLABS * units.SLAB_BYTES, duration, for_lease, zone)
     min_slabs = max(largest.min_slabs or 1, largest.spread)
     if max_slabs < min_slabs:

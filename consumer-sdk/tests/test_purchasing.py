@@ -109,6 +109,7 @@ def test_spellings_of_a_value_below_a_nano_dollar(value):
         ("auto", {"budget": "$5/GiB"}, "length of time"),
         ("auto", {"value_per_hit": "$5/h"}, "number of hits"),
         ("auto", {"budget": 1, "min_size": "1GiB", "max_size": "64MiB"}, "max_size is below"),
+        ("auto", {"budget": 1, "max_size": "63MiB"}, "max_size is below"),
         ("auto", {"budget": 1, "review_interval": "5m"}, "quarter of the duration"),
     ],
 )

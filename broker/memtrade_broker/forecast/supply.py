@@ -84,7 +84,10 @@ class SalesRule:
         """
         lowest = min((low for _, low in history.lows), default=0)
         if forecast is None or not forecast.is_fresh(now_us):
-            return lowest * round(self.new_producer_share * 1_000_000) // 1_000_000
+            lowest = lowest * round(self.new_producer_share * 1_000_000) // 1_000_000
+        if forecast is None:
+            return lowest
+        # An old forecast still limits, or a fault in forecasting would put more on sale.
         term_seconds = term_us / SECOND_US
         bound_mib = forecast.bound_mib(term_seconds, self.risk_for(risk), history.unseen_free_mib)
         return min(lowest, math.floor(bound_mib * MIB / SLAB_BYTES + ROUNDING_SLABS))

@@ -10,6 +10,7 @@ from memtrade_broker.ledger import service as ledger
 from memtrade_broker.ledger.meter import MILLION, Meter, Slab
 from memtrade_broker.market import Transaction
 from memtrade_broker.producers import offers
+from memtrade_broker.producers.reputation import FULL_WEIGHT_US
 from memtrade_broker.tables import GrantRow, LeaseRow, ProducerRow, new_id
 
 Reason = Literal[
@@ -135,19 +136,26 @@ def _judge(
     reason: Reason,
     until_us: int,
 ) -> None:
-    """Time delivered counts for the producer, and the rest of a term cut short against it."""
+    """Time delivered counts for the producer, and the rest of a term cut short against it.
+
+    A consumer can lengthen a term for nothing when it sees the end coming, so the far part of one
+    weighs only as much as that consumer's word.
+    """
     producer = tx.producer(grant.producer_id)
     kept_us = revoked_us = reported_us = 0
     for slab in ending:
         kept_us += slab.unbilled_us(until_us)
         if grant.is_priced_out:
             continue  # Its producer never agreed to this term.
+        cut_us = 0
         if reason not in _AS_AGREED + _REPORTED:
-            revoked_us += max(lease.expires_us - slab.billable_until(until_us), 0)
+            cut_us = max(lease.expires_us - slab.billable_until(until_us), 0)
         elif slab.ends_us is not None:
-            revoked_us += max(lease.expires_us - slab.ends_us, 0)
+            cut_us = max(lease.expires_us - slab.ends_us, 0)
         elif reason in _REPORTED:
             reported_us += max(lease.expires_us - tx.now_us, 0)
+        revoked_us += min(cut_us, FULL_WEIGHT_US)
+        reported_us += max(cut_us - FULL_WEIGHT_US, 0)
     record = producer.track_record.add(tx.now_us, kept_us / SECOND_US, revoked_us / SECOND_US)
     if reported_us:
         record = record.report(tx.now_us, lease.account_id, reported_us / SECOND_US)

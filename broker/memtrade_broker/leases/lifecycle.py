@@ -10,7 +10,7 @@ from memtrade_broker.market import Transaction
 from memtrade_broker.pricing import service as pricing
 from memtrade_broker.producers import offers
 from memtrade_broker.tables import GrantRow, LeaseRow
-from memtrade_protocol.units import format_usd
+from memtrade_protocol.units import format_duration, format_usd
 
 RENEWAL_ATTEMPTS_PER_TERM = 16
 # Each renewal writes to the ledger, which is kept for good.
@@ -110,6 +110,8 @@ def renew(tx: Transaction, lease: LeaseRow, term_us: int) -> None:
         grant: grant.meter.give_notice(ends_us, tx.now_us)
         for grant in _priced_out(tx, lease, price)
     }
+    if term_us > lease.term_us:
+        _check_forecasts(tx, lease, [it for it in lease.grants if it not in leaving], term_us)
     meters = (leaving.get(grant) or grant.meter.reprice(price, tx.now_us) for grant in lease.grants)
     units = sum(meter.exposure_units(tx.now_us + term_us) for meter in meters)
     # A lease that has lost every slab lives on only if it could pay for one.
@@ -163,6 +165,24 @@ def _priced_out(tx: Transaction, lease: LeaseRow, price: int) -> list[GrantRow]:
         )
         raise Conflict("price_below_floor", detail, "price")
     return leaving
+
+
+def _check_forecasts(tx: Transaction, lease: LeaseRow, kept: list[GrantRow], term_us: int) -> None:
+    """Or a lease for a minute, renewed for a day, would get what no request for a day can."""
+    for producer in (tx.producer(grant.producer_id) for grant in kept if grant.meter.standing):
+        before, after = (
+            tx.market.sales_rule.sellable_slabs(
+                producer.history, producer.forecast, tx.now_us, term, lease.risk
+            )
+            for term in (lease.term_us, term_us)
+        )
+        if after < min(before, producer.leased_slabs):
+            detail = (
+                f"this lease's memory is not forecast to stay free for "
+                f"{format_duration(term_us / SECOND_US)} at its risk; renew it for its present "
+                f"term of {format_duration(lease.term_us / SECOND_US)}, or shrink it"
+            )
+            raise Conflict("no_capacity", detail, "capacity")
 
 
 def _renew_automatically(tx: Transaction, lease: LeaseRow) -> None:

@@ -1,6 +1,7 @@
 """What a consumer does with leases."""
 
 import heapq
+from collections.abc import Mapping
 
 from sqlalchemy import func, select
 
@@ -13,7 +14,7 @@ from memtrade_broker.ledger.meter import cost_nanousd
 from memtrade_broker.market import Transaction
 from memtrade_broker.pricing import service as pricing
 from memtrade_broker.producers import offers
-from memtrade_broker.tables import GrantRow, LatencyRow, LeaseRow, new_id
+from memtrade_broker.tables import GrantRow, LatencyRow, LeaseRow, ProducerRow, new_id
 from memtrade_protocol import models
 
 MAX_WAITING_PER_ACCOUNT = 100
@@ -111,6 +112,7 @@ def quote(tx: Transaction, caller: Caller, request: models.LeaseCreate) -> model
         zone=lease.zone,
         slabs=lease.slabs,
         available_slabs=found.slabs,
+        unforecast_slabs=_unforecast_slabs(tx, found.slabs_by_producer),
         producers=len(found.slabs_by_producer),
         duration_seconds=request.duration_seconds,
         price_nanousd_per_gib_hour=price,
@@ -118,9 +120,21 @@ def quote(tx: Transaction, caller: Caller, request: models.LeaseCreate) -> model
         risk=tx.market.sales_rule.risk_for(lease.risk),
         transfer_nanousd_per_gb=tx.settings.transfer_price if crosses_zones else 0,
         spot_nanousd_per_gib_hour=spot.spot_nanousd_per_gib_hour,
+        spot_is_anchor=tx.market.spot_is_anchor,
         saving=1 - price / spot.spot_nanousd_per_gib_hour,
         spot_error=pricing.spot_error(spot, caller),
         constraint=constraint,
+    )
+
+
+def _unforecast_slabs(tx: Transaction, slabs_by_producer: Mapping[str, int]) -> int:
+    forecasts = select(ProducerRow.id, ProducerRow.forecast).where(
+        ProducerRow.id.in_(slabs_by_producer)
+    )
+    return sum(
+        slabs_by_producer[producer_id]
+        for producer_id, forecast in tx.session.execute(forecasts)
+        if forecast is None or not forecast.is_fresh(tx.now_us)
     )
 
 

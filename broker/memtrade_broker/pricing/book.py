@@ -29,7 +29,8 @@ class Requests(Sequence[SeenRequest]):
 
     def wanted_at(self, prices: Any) -> Floats:
         """The slabs of the requests whose caps allow each price."""
-        return float(self.slabs.sum()) - _total_below(self.caps, self.slabs, prices, inclusive=False)
+        priced_out = _total_below(self.caps, self.slabs, prices, inclusive=False)
+        return float(self.slabs.sum()) - priced_out
 
     def __len__(self) -> int:
         return len(self.slabs)

@@ -24,6 +24,8 @@ from memtrade_broker.pricing.policy import (
     opening_price,
 )
 from memtrade_broker.pricing.spot import SpotUnavailable, open_feed
+from memtrade_broker.pricing.spot.feeds import FixedAnchor
+from memtrade_broker.settings import MAX_SPOT_NANOUSD
 from memtrade_broker.tables import ZoneRow
 from memtrade_protocol.errors import MemtradeError
 from memtrade_protocol.units import format_usd
@@ -45,6 +47,7 @@ class Pricer:
         self._polled_us: dict[str, int] = {}
         self._opened_at_spot: int | None = None
         self.feed = open_feed(settings.spot_feed)
+        market.spot_is_anchor = isinstance(self.feed, FixedAnchor)
         # The default needs no check, and its imports can wait for its first decision.
         self._chosen_policy = self.policy if settings.policy or settings.price is not None else None
 
@@ -136,13 +139,17 @@ class Pricer:
         """The spot price, or why there is none."""
         self._polled_us[zone] = now_us
         try:
-            return self.feed.price(zone, now_us / SECOND_US)
+            spot = self.feed.price(zone, now_us / SECOND_US)
         except SpotUnavailable as error:
             # It may quote a damaged file, and PostgreSQL stores no NUL.
             return "".join(filter(str.isprintable, str(error)))[:MAX_ERROR_CHARACTERS]
         except Exception as error:
             log.exception("the spot feed broke")
             return f"the feed raised {type(error).__name__}"
+        if not 0 < spot <= MAX_SPOT_NANOUSD:
+            most = format_usd(MAX_SPOT_NANOUSD)
+            return f"{format_usd(spot)} per GiB-hour is not above zero and at most {most}"
+        return spot
 
     def _take_spot(self, zone: str, answer: int | str, now_us: int, *, afresh: bool) -> None:
         """A fall in spot caps the price at once. A zone that starts afresh opens again."""
@@ -173,7 +180,10 @@ class Pricer:
         if self._chosen_policy is None:
             return Opening(opening_price(spot), spot)
         empty = ZoneSnapshot(zone, now_us, 0, 0, 0, None, spot)
-        return Opening(decide(self._chosen_policy, empty).price, spot)
+        decision = decide(self._chosen_policy, empty)
+        if decision.fault:
+            log.error("an empty zone opens at a quarter of spot: the policy %s", decision.fault)
+        return Opening(decision.price, spot)
 
 
 def _log_outage(row: ZoneRow, answer: int | str) -> None:

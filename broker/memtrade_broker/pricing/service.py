@@ -79,6 +79,7 @@ def show(tx: Transaction, caller: Caller, zone: str) -> models.Price:
         tier="tcp",
         price_nanousd_per_gib_hour=row.price_nanousd_per_gib_hour,
         spot_nanousd_per_gib_hour=row.spot_nanousd_per_gib_hour,
+        spot_is_anchor=tx.market.spot_is_anchor,
         spot_at=to_datetime(row.spot_us) if row.spot_us else None,
         spot_error=spot_error(row, caller),
         policy=tx.settings.policy_name,

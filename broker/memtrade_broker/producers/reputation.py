@@ -13,6 +13,8 @@ PRIOR_KEPT_SHARE = 0.9
 # Nobody can check a report, so all that one account says takes at most this share off the score.
 MAX_REPORTED_SHARE = 0.1
 MAX_REPORTERS = 16
+# Of a term that was cut short, this much counts in full and the rest as its account's report.
+FULL_WEIGHT_US = 3600 * SECOND_US
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +26,7 @@ class TrackRecord:
     revoked_slab_seconds: float = 0
     """What was left of their terms when slabs were taken back."""
     reports: tuple[tuple[str, float], ...] = ()
-    """Each account's slab-seconds lost to failures that it reported."""
+    """Each account's slab-seconds lost to failures that it reported, or far into a term."""
 
     def add(
         self, now_us: int, kept_slab_seconds: float = 0, revoked_slab_seconds: float = 0

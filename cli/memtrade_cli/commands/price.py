@@ -10,6 +10,7 @@ from memtrade_cli.amounts import format_price, format_slabs
 from memtrade_cli.connection import chosen_zone, connect
 from memtrade_cli.lease_options import ZoneOption
 from memtrade_cli.output import ConfigOption, JsonOption, TokenOption, UrlOption
+from memtrade_protocol.models import Price, Quote
 from memtrade_protocol.units import format_usd
 
 app = typer.Typer()
@@ -48,7 +49,7 @@ def price(
         output.print_report(
             {
                 "Price": format_price(found.price_nanousd_per_gib_hour),
-                "Spot": format_price(found.spot_nanousd_per_gib_hour),
+                "Spot": format_spot(found),
                 "Policy": found.policy,
                 "Risk": f"{found.risk * 100:g}% of sold memory revoked early",
                 "Commission": f"{found.commission * 100:g}% of the price",
@@ -60,6 +61,11 @@ def price(
             }
         )
         warn_of_old_spot(found.spot_error, found.spot_at)
+
+
+def format_spot(found: Price | Quote) -> str:
+    anchor = " (a fixed anchor)" if found.spot_is_anchor else ""
+    return f"{format_price(found.spot_nanousd_per_gib_hour)}{anchor}"
 
 
 def warn_of_old_spot(error: str | None, since: datetime | None = None) -> None:

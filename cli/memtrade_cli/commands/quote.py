@@ -6,7 +6,7 @@ from rich.text import Text
 from memtrade_cli import lease_options as options
 from memtrade_cli import output
 from memtrade_cli.amounts import counted, format_price, format_slabs
-from memtrade_cli.commands.price import warn_of_old_spot
+from memtrade_cli.commands.price import format_spot, warn_of_old_spot
 from memtrade_cli.connection import chosen_zone, connect
 from memtrade_cli.output import ConfigOption, JsonOption, TokenOption, UrlOption
 from memtrade_protocol.models import Quote
@@ -50,11 +50,17 @@ def quote(
     if as_json:
         output.print_json(found)
     else:
-        _print_quote(found)
+        _print_quote(found, request.max_price_nanousd_per_gib_hour)
 
 
-def _print_quote(found: Quote) -> None:
-    spot = format_price(found.spot_nanousd_per_gib_hour)
+def _print_quote(found: Quote, cap: int | None) -> None:
+    limit = found.constraint
+    if limit == "price":
+        is_over_cap = cap is not None and found.price_nanousd_per_gib_hour > cap
+        limit += ": it is above --max-price" if is_over_cap else ": producers' floors are higher"
+    risk = f"{found.risk * 100:g}% of sold memory revoked early"
+    if found.unforecast_slabs:
+        risk += f"; no forecast backs it yet for {format_slabs(found.unforecast_slabs)}"
     transfer = (
         f"{format_usd(found.transfer_nanousd_per_gb)} per GB that crosses zones, not in the total"
     )
@@ -66,12 +72,12 @@ def _print_quote(found: Quote) -> None:
             "Zone": found.zone,
             "Price": format_price(found.price_nanousd_per_gib_hour),
             "Total": Text(format_usd(found.total_nanousd), "bold"),
-            "Saving": f"{found.saving:.0%} against spot at {spot}",
+            "Saving": f"{found.saving:.0%} against spot at {format_spot(found)}",
             "Transfer": transfer if found.transfer_nanousd_per_gb else "no fee",
-            "Risk": f"{found.risk * 100:g}% of sold memory revoked early",
+            "Risk": risk,
             "Available": supply,
-            "Can be placed": output.cell(f"no, limited by {found.constraint}", "yellow")
-            if found.constraint
+            "Can be placed": output.cell(f"no, limited by {limit}", "yellow")
+            if limit
             else Text("yes", "green"),
         }
     )

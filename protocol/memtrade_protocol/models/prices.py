@@ -13,6 +13,7 @@ class Price(Reply):
     tier: str
     price_nanousd_per_gib_hour: int
     spot_nanousd_per_gib_hour: int = Field(description="The last good spot price, or the anchor.")
+    spot_is_anchor: bool = Field(description="The operator fixed it, and no feed gives it.")
     spot_at: datetime | None = Field(description="When the feed last gave it, if it ever has.")
     spot_error: str | None = Field(description="Set while the spot feed is failing.")
     policy: str = Field(description="The name of the price policy.")
@@ -38,6 +39,9 @@ class Quote(Reply):
     zone: str
     slabs: int
     available_slabs: int
+    unforecast_slabs: int = Field(
+        description="Of those, on producers with no current forecast to back `risk`."
+    )
     producers: int
     duration_seconds: float
     price_nanousd_per_gib_hour: int
@@ -47,6 +51,7 @@ class Quote(Reply):
         description="The fee for traffic between zones if the zone is `any`, and otherwise 0."
     )
     spot_nanousd_per_gib_hour: int
+    spot_is_anchor: bool = Field(description="The operator fixed it, and no feed gives it.")
     saving: float = Field(description="1 - price / spot, before any transfer fee.")
     spot_error: str | None = Field(description="Set while the spot price is an old one.")
     constraint: str | None = Field(description="What would keep it from being placed, if any.")
