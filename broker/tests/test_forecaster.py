@@ -49,6 +49,16 @@ def test_a_constant_machine_sells_half_at_first_and_later_all():
     assert sold == [pytest.approx(0.35, abs=0.01), pytest.approx(0.525), 0.7]
 
 
+def test_a_long_lease_or_a_tight_risk_allows_for_a_new_low():
+    outlook = refresh(np.where(np.arange(STEPS) % 20, 0.8, 0.6), None, True)
+    day_bound = outlook.bound_share(86_400, 0.01, 0.8)
+    assert hour_bound(outlook) >= 0.6
+    # The week's low is 0.6 and its mean 0.79. A new low comes with a chance of 0.4 in 4.
+    floor = 0.9 * (0.6 - 0.75 * 0.19)
+    assert 0.1 * (day_bound - floor) / day_bound == pytest.approx(0.01, rel=0.02)
+    assert hour_bound(outlook, risk=0) == pytest.approx(floor, rel=0.01)
+
+
 def test_one_old_spike_does_not_keep_a_machine_off_the_market():
     week = np.where(np.arange(7 * DAY_STEPS) == 1000, 0.0, 0.8)
     assert hour_bound(refresh(week, None, True)) > 0.75

@@ -21,8 +21,8 @@ def busy(days, seed=0):
     return free
 
 
-def scored(free_share, risk=0.01):
-    return replay(Machine("a", 1, 0.0, free_share), 3600, risk).scores
+def scored(free_share, risk=0.01, horizon_seconds=3600):
+    return replay(Machine("a", 1, 0.0, free_share), horizon_seconds, risk).scores
 
 
 @pytest.mark.parametrize(
@@ -83,6 +83,13 @@ def test_a_leak_is_sold_below_its_lowest_point_so_far():
     assert scores[OURS].revoked_share <= 0.01 < scores["minimum of the last day"].revoked_share
 
 
+def test_a_calm_machine_sells_more_at_a_higher_risk():
+    free = np.random.default_rng(4).normal(0.6, 0.005, 4 * DAY_STEPS)
+    tight, loose = (scored(free, risk)[OURS] for risk in (0.01, 0.1))
+    assert tight.yield_share + 0.002 < loose.yield_share
+    assert loose.revoked_share <= 0.1 / 4
+
+
 def test_a_daily_job_is_foreseen():
     scores = scored(np.where(np.arange(7 * DAY_STEPS) % DAY_STEPS // 12 == 9, 0.2, 0.9))
     assert scores[OURS].revoked_share <= 0.01 < scores["minimum of the last hour"].revoked_share
@@ -90,9 +97,10 @@ def test_a_daily_job_is_foreseen():
 
 
 @pytest.mark.skipif("MEMTRADE_TEST_DATA" not in os.environ, reason="set MEMTRADE_TEST_DATA")
-def test_the_alibaba_machines_keep_to_the_risk():
+@pytest.mark.parametrize(("horizon_seconds", "least_yield"), [(3600, 0.54), (6 * 3600, 0.15)])
+def test_the_alibaba_machines_keep_to_the_risk(horizon_seconds, least_yield):
     path = Path(os.environ["MEMTRADE_TEST_DATA"], "memory/alibaba-2018-machine_usage.csv.xz")
     machines = read_memory_trace(path, TraceOptions(days=7)).machines
-    total = Score.total(scored(it.free_share)[OURS] for it in machines)
+    total = Score.total(scored(it.free_share, 0.01, horizon_seconds)[OURS] for it in machines)
     assert total.revoked_share <= 0.01
-    assert total.yield_share >= 0.54
+    assert total.yield_share >= least_yield

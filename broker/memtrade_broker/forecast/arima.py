@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from memtrade_broker.forecast.calibration import calibrate
+from memtrade_broker.forecast.calibration import calibrate, new_low_limits
 from memtrade_broker.forecast.fitting import FEWEST_STEPS, Shares, tune_model
 from memtrade_broker.forecast.outlook import (
     DAY_STEPS,
@@ -63,14 +63,14 @@ def bounds(
     """The bounds after each of the `last_steps`: a row for each risk, a column for each step."""
     estimates = blended(history.signals(model_low, horizon_steps), blend)
     estimates = np.minimum(estimates, history.filled)
-    actuals = history.actuals(horizon_steps)
-    calibrated = calibrate(estimates, history.week_low, actuals, horizon_steps, last_steps)
+    calibrated = calibrate(history, estimates, horizon_steps, last_steps)
 
     # Until a machine has shown a whole day and a whole lease, its record proves little.
     proven = history.known_steps[-last_steps:] / (DAY_STEPS + horizon_steps)
     lowest = np.fmin(calibrated, history.week_low[-last_steps:])
     cautious = lowest * (UNPROVEN_SHARE + (1 - UNPROVEN_SHARE) * proven)
-    return np.where(proven < 1, cautious, calibrated)
+    limits = new_low_limits(history, horizon_steps, last_steps)
+    return np.minimum(np.where(proven < 1, cautious, calibrated), limits)
 
 
 def beyond_horizons(longest_bounds: Shares) -> Shares:

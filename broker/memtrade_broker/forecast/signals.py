@@ -42,6 +42,10 @@ class History:
         return lows(self.filled, LOOKBACK_STEPS)
 
     @cached_property
+    def week_mean(self) -> Shares:
+        return _means(self.filled, LOOKBACK_STEPS)
+
+    @cached_property
     def known_steps(self) -> Shares:
         """How long the machine has been watched, within the last week."""
         watched = ~np.isnan(lows(self.seen, RECENT_STEPS))

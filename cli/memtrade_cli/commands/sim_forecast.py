@@ -8,7 +8,7 @@ import typer
 
 from memtrade_cli import output, trace_options
 from memtrade_cli.extras import needs_extra
-from memtrade_cli.output import JsonOption
+from memtrade_cli.output import JsonOption, ReportOption
 from memtrade_cli.progress import progress_bar
 from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.units import format_duration, parse_duration, parse_share
@@ -29,9 +29,7 @@ def forecast(
     offers: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write every offer as CSV.")
     ] = None,
-    report: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write an HTML page with plots.")
-    ] = None,
+    report: ReportOption = None,
     days: trace_options.DaysOption = None,
     machines: trace_options.MachinesOption = None,
     complete: trace_options.CompleteOption = False,
