@@ -7,9 +7,10 @@ import warnings
 import numpy as np
 import pytest
 
-from memtrade_broker.forecast.arima import refresh
+from memtrade_broker.forecast.arima import bounds, refresh
 from memtrade_broker.forecast.fitting import forecast_paths, tune_model
 from memtrade_broker.forecast.outlook import DAY_STEPS, HISTORY_STEPS, Model, Outlook
+from memtrade_broker.forecast.signals import History
 
 STEPS = 3 * DAY_STEPS
 RANDOM = np.random.default_rng(0).random(STEPS)
@@ -36,10 +37,10 @@ def hour_bound(outlook, risk=0.01):
 @pytest.mark.parametrize("name", AWKWARD)
 def test_any_history_gives_bounds_within_what_is_free_that_rise_with_risk(name, tune):
     outlook = refresh(AWKWARD[name], None, tune)
-    bounds = np.array(outlook.bounds)
-    assert ((bounds >= 0) & (bounds <= outlook.latest_share + 1e-12)).all()
+    table = np.array(outlook.bounds)
+    assert ((table >= 0) & (table <= outlook.latest_share + 1e-12)).all()
     assert outlook.latest_share <= 1
-    assert (np.diff(bounds) >= 0).all()
+    assert (np.diff(table) >= 0).all()
     assert Outlook.from_json(json.loads(json.dumps(outlook.to_json(), allow_nan=False))) == outlook
     assert pickle.loads(pickle.dumps(outlook)) == outlook
 
@@ -89,6 +90,15 @@ def test_a_refresh_between_tunings_keeps_the_model_and_follows_the_machine():
 def test_history_beyond_what_is_kept_changes_nothing():
     kept = np.resize(NOISY, HISTORY_STEPS)
     assert refresh(np.r_[np.zeros(50), kept], None, True) == refresh(kept, None, True)
+
+
+def test_bounds_for_many_steps_at_once_see_no_later_step():
+    def found(free, last_steps):
+        return bounds(History(free), free, (), 3, last_steps)
+
+    free = (NOISY - 0.4 * (RANDOM > 0.98))[:500]
+    one_by_one = np.hstack([found(free[:end], 1) for end in range(401, 501)])
+    assert found(free, 100) == pytest.approx(one_by_one, abs=1e-9)
 
 
 def test_the_grid_search_finds_a_cycle():

@@ -43,15 +43,16 @@ def test_offers_are_what_the_broker_would_get(days, horizon_seconds, risk):
 
 
 # At the start, around a tuning, inside a gap that holds a tuning, and just after that gap.
-@pytest.mark.parametrize("step", [1, 575, 576, 860, 890])
+@pytest.mark.parametrize("step", [1, 400, 575, 576, 860, 890])
 def test_changing_the_future_changes_no_earlier_offer(step):
     def every_rule(free):
-        return np.array([offers(free, 3600, 0.01), *simple_offers(free, 12).values()])
+        # The calibration decides the first, and the limit for a new low the second.
+        ours = offers(free, 3600, 0.01), offers(free, 6 * 3600, 0.002)
+        return np.array([*ours, *simple_offers(free, 12).values()])
 
-    free = busy(4)
+    free = busy(4)[: step + 50]
     before = every_rule(free)
-    rest = len(free) - step
-    for future in (np.random.default_rng(1).random(rest), np.full(rest, np.nan), np.zeros(1)):
+    for future in (np.zeros(50), np.ones(50), np.full(50, np.nan), np.zeros(1)):
         after = every_rule(np.r_[free[:step], future])
         assert np.array_equal(after[:, : step + 1], before[:, : step + 1])
         assert not np.array_equal(after[0], before[0])
