@@ -1,7 +1,8 @@
 """How the simulations' time and memory grow with ten times the machines or consumers.
 
 Each run is the real command on generated input. Starting Python costs the same at any size and
-would flatter the ratio, so the cost of the smallest possible run is taken off both sides.
+would flatter the ratio, so the time of the smallest possible run is taken off both sides. Peak
+memory is compared as it is: the libraries set it in small runs, and a difference would be noise.
 """
 
 import os
@@ -31,10 +32,14 @@ def measure() -> list[Figure]:
     figures = []
     for name, (command, size) in RUNS.items():
         fixed, small, large = (_run([*command, str(it)]) for it in (SMALLEST, size, 10 * size))
-        for index, (what, unit) in enumerate([("CPU time", "s"), ("memory", "MiB")]):
-            ratio = (large[index] - fixed[index]) / (small[index] - fixed[index])
-            costs = ", ".join(f"{it[index]:.3g}" for it in (fixed, small, large))
-            detail = f"{costs} {unit} at {SMALLEST}, {size:,}, {10 * size:,}"
+        sizes = f"at {SMALLEST}, {size:,}, {10 * size:,}"
+        times = [it.cpu_seconds for it in (fixed, small, large)]
+        peaks = [it.peak_mib for it in (fixed, small, large)]
+        for what, ratio, costs, unit in [
+            ("CPU time", (times[2] - times[0]) / (times[1] - times[0]), times, "s"),
+            ("memory", peaks[2] / peaks[1], peaks, "MiB"),
+        ]:
+            detail = f"{', '.join(f'{it:.3g}' for it in costs)} {unit} {sizes}"
             figures.append(Figure(f"{name} x10: {what}", ratio, detail, at_most=TARGET))
     return figures
 
