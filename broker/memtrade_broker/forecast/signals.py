@@ -133,7 +133,8 @@ def lows(shares: Shares, window_steps: int) -> Shares:
 def coming_lows(shares: Shares, window_steps: int) -> Shares:
     """The lowest of the `window_steps` that start with each step. NaN where they run out."""
     whole = lows(shares, window_steps)[window_steps - 1 :]
-    return np.r_[whole, np.full(len(shares) - len(whole), np.nan)]
+    found: Shares = np.r_[whole, np.full(len(shares) - len(whole), np.nan)]
+    return found
 
 
 def sums(values: Shares, window_steps: int) -> Shares:
