@@ -6,13 +6,14 @@ import sys
 
 import pytest
 
+from memtrade_broker.pricing.policy import opening_price
 from memtrade_broker.settings import BrokerSettings
 from memtrade_producer.profile.earnings import Tariff, find_tariff
 from memtrade_producer.profile.profiler import profile
 from memtrade_producer.profile.scope import Scope
 from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.settings import Settings
-from memtrade_protocol.units import GIB, MIB
+from memtrade_protocol.units import GIB, MIB, parse_usd
 from tests.support.commands import Shell
 
 # Above the kernel's largest pid, so never the profiler's own.
@@ -118,7 +119,7 @@ def test_an_interrupt_reports_the_finished_windows_and_the_time_so_far(machine):
 def test_the_default_tariff_is_a_new_brokers():
     broker, tariff = BrokerSettings(), find_tariff(Settings(), None)
     assert (tariff.price_nanousd_per_gib_hour, tariff.commission) == (
-        broker.price,
+        opening_price(parse_usd(broker.spot_feed)),
         broker.commission,
     )
     assert tariff.monthly_nanousd(10 * GIB) == 2_774_000_000

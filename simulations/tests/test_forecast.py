@@ -97,7 +97,6 @@ def test_a_daily_job_is_foreseen():
     assert scores[OURS].yield_share > 0.95
 
 
-@pytest.mark.skipif("MEMTRADE_TEST_DATA" not in os.environ, reason="set MEMTRADE_TEST_DATA")
 @pytest.mark.parametrize(("horizon_seconds", "least_yield"), [(3600, 0.54), (6 * 3600, 0.15)])
 def test_the_alibaba_machines_keep_to_the_risk(horizon_seconds, least_yield):
     path = Path(os.environ["MEMTRADE_TEST_DATA"], "memory/alibaba-2018-machine_usage.csv.xz")
@@ -105,3 +104,6 @@ def test_the_alibaba_machines_keep_to_the_risk(horizon_seconds, least_yield):
     total = Score.total(scored(it.free_share, 0.01, horizon_seconds)[OURS] for it in machines)
     assert total.revoked_share <= 0.01
     assert total.yield_share >= least_yield
+
+
+test_the_alibaba_machines_keep_to_the_risk.__test__ = "MEMTRADE_TEST_DATA" in os.environ

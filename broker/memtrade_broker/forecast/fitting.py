@@ -44,7 +44,8 @@ def forecast_paths(filled: Shares, model: Model, ahead_steps: Sequence[int]) -> 
     for ahead in range(max(ahead_steps)):
         weights[FILTER_STEPS + ahead] = one_step @ weights[ahead : ahead + FILTER_STEPS]
     paths = [np.correlate(padded, weights[FILTER_STEPS - 1 + ahead]) for ahead in ahead_steps]
-    return np.array(paths).T + model.mean_share
+    shares: Shares = np.array(paths).T + model.mean_share
+    return shares
 
 
 def _one_step_weights(model: Model) -> Shares:

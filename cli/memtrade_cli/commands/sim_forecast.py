@@ -82,8 +82,8 @@ def forecast(
 def _check_outputs(trace: Path | None, offers: Path | None, report: Path | None) -> None:
     from memtrade_sim.report import check_report_path
 
-    check_report_path(offers)
-    check_report_path(report)
+    check_report_path(offers, trace)
+    check_report_path(report, trace)
     paths = [path.resolve() for path in (trace, offers, report) if path]
     if len(set(paths)) < len(paths):
         raise InvalidInput("one file would overwrite another; give each output its own name")

@@ -74,7 +74,8 @@ def compare(
         conditions = replace(conditions, offered_slabs=np.floor(conditions.offered_slabs * scale))
     drawn = draw_consumers(curves, consumers, len(conditions.offered_slabs), conditions.risk, seed)
     jobs: list[Callable[[], Any]] = [partial(trade, it, drawn, conditions) for it in objectives]
-    *runs, best = run_all(_run, [*jobs, partial(best_prices, drawn, conditions)], progress)
+    jobs.append(partial(best_prices, drawn, conditions))
+    *runs, best = run_all(_run, jobs, progress)
     steps = dict(zip(objectives, runs, strict=True))
     local_hit_ratio = float(drawn.hit_ratios[:, 0].mean())
     outcomes = [
