@@ -3,7 +3,7 @@
 #
 #   setup.sh tools            check for Python, a C compiler and Rust
 #   setup.sh install EXTRA    that, then build and install into .venv if anything has changed
-#   setup.sh test-servers     fetch PostgreSQL and Redis unless they are installed
+#   setup.sh test-servers     fetch PostgreSQL, Redis and Valkey unless they are installed
 #   setup.sh bench-redis      fetch a Redis that can defragment, which Debian's cannot
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -138,6 +138,8 @@ test_servers() {
         say "No PostgreSQL, so its tests will be skipped; to run them: apt-get install postgresql"
     have redis-server || fetch_programs redis redis-server redis-server ||
         say "No Redis, so its tests will be skipped; to run them: apt-get install redis-server"
+    have valkey-server || fetch_programs valkey valkey-server valkey-server ||
+        say "No Valkey, so its tests will be skipped; to run them, install it or micromamba"
 }
 
 bench_redis() {

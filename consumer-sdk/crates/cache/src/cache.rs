@@ -108,7 +108,7 @@ impl Cache {
         Ok(Self { core })
     }
 
-    fn core(&self) -> Result<&Core, CacheError> {
+    pub(crate) fn core(&self) -> Result<&Core, CacheError> {
         if self.core.is_closed() { Err(CacheError::Closed) } else { Ok(&self.core) }
     }
 

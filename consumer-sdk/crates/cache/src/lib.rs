@@ -10,6 +10,7 @@ mod free_list;
 mod index;
 mod keeper;
 mod keys;
+pub mod keyspace;
 mod space;
 mod stats;
 mod store;

@@ -1,0 +1,1 @@
+//! What a Redis-protocol server needs beyond a plain cache's operations.

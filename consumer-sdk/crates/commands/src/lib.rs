@@ -1,0 +1,1 @@
+//! Redis's protocol and commands, over any keyspace.
