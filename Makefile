@@ -21,6 +21,8 @@ demo: ## Run the whole story on this machine; ARGS go to `memtrade demo`
 test: setup ## Run the Rust and Python tests; ARGS go to pytest
 	@infra/setup.sh test-servers
 	cargo test --locked --workspace --quiet
+	@# Tests start hundreds of processes, which may not be allowed to keep what they compile.
+	python -m compileall -q */memtrade*
 	pytest --numprocesses $(WORKERS) --dist loadfile $(ARGS)
 
 test-kernel: setup ## Run the tests that need a real kernel, in QEMU; ARGS go to pytest
