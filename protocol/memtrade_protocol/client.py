@@ -106,8 +106,8 @@ class BrokerClient:
 
     # Prices
 
-    def price(self, zone: str | None = None) -> models.Price:
-        return self._call("GET", "/price", models.Price, zone=zone)
+    def price(self, zone: str | None = None, kind: models.Kind | None = None) -> models.Price:
+        return self._call("GET", "/price", models.Price, zone=zone, kind=kind)
 
     def price_history(self, zone: str | None = None) -> Iterator[models.PricePoint]:
         return self._list("/price/history", models.Page[models.PricePoint], zone=zone)
@@ -142,6 +142,15 @@ class BrokerClient:
 
     def report(self, lease_id: str, request: models.LeaseReport) -> models.Lease:
         return self._call("POST", _path("leases", lease_id, "reports"), models.Lease, request)
+
+    def attach(self, lease_id: str, attachment_id: str, seconds: float) -> models.Lease:
+        """Keep a shared lease alive for `seconds` and its linger. An ended one gets a 409."""
+        path = _path("leases", lease_id) + _path("attachments", attachment_id)
+        return self._call("PUT", path, models.Lease, models.AttachmentUpdate(seconds=seconds))
+
+    def detach(self, lease_id: str, attachment_id: str) -> models.Lease:
+        path = _path("leases", lease_id) + _path("attachments", attachment_id)
+        return self._call("DELETE", path, models.Lease)
 
     # Producers
 

@@ -10,9 +10,10 @@ from memtrade_protocol.models.accounts import (
     TokenCreate,
     TransferCreate,
 )
-from memtrade_protocol.models.common import Page, Problem, Reply, Request
+from memtrade_protocol.models.common import Kind, Page, Problem, Reply, Request
 from memtrade_protocol.models.leases import (
     ANY_ZONE,
+    AttachmentUpdate,
     Event,
     FailureReport,
     Grant,
@@ -23,6 +24,7 @@ from memtrade_protocol.models.leases import (
     LeaseReport,
     LeaseState,
     LeaseUpdate,
+    Partition,
     Revocation,
     Weights,
 )
@@ -39,13 +41,16 @@ from memtrade_protocol.models.producers import (
     ProducerRegister,
     ProducerState,
 )
+from memtrade_protocol.partitions import PARTITIONS, partition_prefix
 
 __all__ = [
     "ANY_ZONE",
+    "PARTITIONS",
     "Account",
     "AccountCreate",
     "Assignment",
     "Assignments",
+    "AttachmentUpdate",
     "Event",
     "FailureReport",
     "ForecastPoint",
@@ -54,6 +59,7 @@ __all__ = [
     "GrantStatus",
     "Heartbeat",
     "IssuedToken",
+    "Kind",
     "LatencyReport",
     "Lease",
     "LeaseCreate",
@@ -62,6 +68,7 @@ __all__ = [
     "LeaseUpdate",
     "LedgerEntry",
     "Page",
+    "Partition",
     "Price",
     "PricePoint",
     "Problem",
@@ -79,4 +86,5 @@ __all__ = [
     "TokenCreate",
     "TransferCreate",
     "Weights",
+    "partition_prefix",
 ]

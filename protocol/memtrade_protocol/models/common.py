@@ -9,7 +9,7 @@ MAX_TERM_SECONDS = 30 * 86_400
 MAX_WAIT_SECONDS = 60
 MAX_AMOUNT_NANOUSD = 10**17
 
-Kind = Literal["slabs"]
+Kind = Literal["slabs", "redis"]
 Tier = Literal["tcp"]
 
 Id = Annotated[str, Field(pattern=r"^[A-Za-z0-9_]{1,32}$")]

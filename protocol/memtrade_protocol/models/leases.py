@@ -22,6 +22,8 @@ from memtrade_protocol.models.common import (
 )
 
 ANY_ZONE = "any"
+DEFAULT_LINGER_SECONDS = 3600
+MAX_ATTACHMENT_SECONDS = 3600
 
 LeaseState = Literal["pending", "active", "ended"]
 SlabCount = Annotated[int, Field(ge=1, le=MAX_SLABS)]
@@ -62,6 +64,15 @@ class LeaseCreate(Request):
         False, description="The broker renews it, for a minute at least, until it is released."
     )
     queue_seconds: float = Field(0, ge=0, le=86_400, description="How long to wait for supply.")
+    shared: bool = Field(
+        False, description="Return the account's live shared lease of this name, if there is one."
+    )
+    linger_seconds: float = Field(
+        DEFAULT_LINGER_SECONDS,
+        ge=1,
+        le=MAX_TERM_SECONDS,
+        description="How long a shared lease outlives its last attachment.",
+    )
 
     @model_validator(mode="after")
     def _fits_in_slabs(self) -> Self:
@@ -70,6 +81,20 @@ class LeaseCreate(Request):
         if self.spread > self.slabs:
             raise ValueError("spread cannot exceed slabs: each machine gives at least one")
         return self
+
+    @model_validator(mode="after")
+    def _can_be_shared(self) -> Self:
+        if self.shared and (self.kind != "redis" or self.name is None):
+            raise ValueError("a shared lease needs a name, and the kind 'redis'")
+        if not self.shared and self.linger_seconds != DEFAULT_LINGER_SECONDS:
+            raise ValueError("linger_seconds applies only to a shared lease")
+        return self
+
+
+class AttachmentUpdate(Request):
+    seconds: float = Field(
+        gt=0, le=MAX_ATTACHMENT_SECONDS, description="The worker is here for so long from now."
+    )
 
 
 class GrantSlabs(Request):
@@ -106,13 +131,27 @@ class Grant(Reply):
     id: str
     producer_id: str
     zone: str
-    address: str = Field(description="`host:port` of the producer's slab server.")
+    address: str = Field(description="`host:port` of the slab server, or of the Redis store.")
     secret: str | None = Field(repr=False, description="Hex. Only the lease's owner sees it.")
     slabs: int = Field(description="Placed here, acknowledged or not, less those under notice.")
     slab_ids: list[int] = Field(description="Usable now, including those under notice.")
     revocations: list[Revocation] = Field(description="The slabs under notice.")
     price_nanousd_per_gib_hour: int
     bandwidth_bytes_per_second: int | None
+    tls: bool = Field(False, description="Whether the Redis store speaks TLS.")
+    certificate: str | None = Field(
+        None, repr=False, description="PEM to trust for the store. None: the system's roots."
+    )
+    url: str | None = Field(
+        None, repr=False, description="Of a Redis store that is served. It holds the secret."
+    )
+
+
+class Partition(Reply):
+    """Its keys start with `partition_prefix(number, generation)`."""
+
+    grant_id: str | None = Field(description="None while no store may serve it.")
+    generation: int = Field(description="Rises with each move, and never returns.")
 
 
 class Lease(Reply):
@@ -137,6 +176,12 @@ class Lease(Reply):
     spent_nanousd: int
     created_at: datetime
     ended_at: datetime | None
+    shared: bool = False
+    linger_seconds: float | None = Field(None, description="None unless the lease is shared.")
+    attachments: int = Field(0, description="The workers that are attached now.")
+    partitions: list[Partition] = Field(
+        [], repr=False, description="By number. Empty unless the lease is shared."
+    )
 
 
 class LatencyReport(Request):

@@ -37,6 +37,7 @@ class Quote(Reply):
     """What the same request to `POST /leases` would get now. It reserves nothing."""
 
     zone: str
+    kind: str = "slabs"
     slabs: int
     available_slabs: int
     unforecast_slabs: int = Field(

@@ -10,6 +10,7 @@ from memtrade_protocol.models.common import (
     Bytes,
     Fraction,
     Id,
+    Kind,
     Name,
     Nanousd,
     Reply,
@@ -41,6 +42,16 @@ class GrantStatus(Request):
         max_length=MAX_SLABS,
         description="Under notice, taken back or refused; repeated until no longer assigned.",
     )
+    port: int | None = Field(
+        None, ge=1, le=65_535, description="Where its Redis store listens, at the producer's IP."
+    )
+    tls: bool = False
+    certificate: str | None = Field(
+        None,
+        max_length=16_384,
+        pattern=r"^[ -~\t\r\n]+$",
+        description="PEM that the consumer should trust. None: the system's roots.",
+    )
 
 
 class Heartbeat(Request):
@@ -58,6 +69,10 @@ class Heartbeat(Request):
     bandwidth_bytes_per_second: Bytes = Field(description="The cap for all leases together.")
     traffic_bytes_per_second: Bytes = 0
     grants: list[GrantStatus] = Field([], max_length=MAX_SLABS)
+    kinds: list[Kind] = Field(["slabs"], max_length=8, description="The leases that it can serve.")
+    assignments_version: int = Field(
+        0, ge=0, le=1 << 62, description="The newest `Assignments.version` that is wholly in force."
+    )
 
 
 class ProducerDrain(Request):
@@ -73,6 +88,7 @@ class Producer(Reply):
     zone: str
     address: str
     state: ProducerState
+    kinds: list[str] = Field(["slabs"], description="The leases that it can serve.")
     heartbeat_seconds: float = Field(description="How often the broker wants to hear from it.")
     capacity_bytes: int
     lendable_slabs: int
@@ -118,6 +134,10 @@ class Assignment(Reply):
     revocations: list[Revocation]
     expires_in_seconds: float
     bandwidth_bytes_per_second: int | None
+    kind: str = "slabs"
+    key_prefixes: list[str] | None = Field(
+        None, description="The only keys that its Redis store may serve. None allows all."
+    )
 
 
 class Assignments(Reply):
