@@ -11,6 +11,7 @@ use memtrade_transport::{Pool, Protection, Sealer};
 use memtrade_wire::SLAB_BYTES;
 
 use crate::fetch::Values;
+use crate::policy::Policy;
 use crate::stats::Stats;
 use crate::store::{Sealed, Store};
 
@@ -37,6 +38,9 @@ pub struct Options {
     pub timeout: Duration,
     /// After this long, a read counts half as much in the miss-ratio curve.
     pub curve_half_life: Duration,
+    pub policy: Policy,
+    /// The size of the near cache; zero for none.
+    pub local_bytes: u64,
 }
 
 /// Text and bytes with the same UTF-8 are one key; `is_text` only decides how a scan returns it.
@@ -89,7 +93,7 @@ impl Cache {
     pub fn open(
         broker: Broker,
         request: serde_json::Value,
-        Options { protection, timeout, curve_half_life }: Options,
+        Options { protection, timeout, curve_half_life, .. }: Options,
     ) -> Result<Self, CacheError> {
         let core = Arc::new(Core {
             pool: Pool::open(broker, request, timeout)?,

@@ -11,10 +11,12 @@ mod index;
 mod keeper;
 mod keys;
 pub mod keyspace;
+mod policy;
 mod space;
 mod stats;
 mod store;
 
 pub use cache::{Cache, CacheError, Key, MAX_KEY_BYTES, MAX_VALUE_BYTES, Options};
 pub use fetch::Values;
+pub use policy::Policy;
 pub use stats::{Counts, Stats};

@@ -94,6 +94,8 @@ impl PyCache {
             protection: protection.parse().map_err(PyValueError::new_err)?,
             timeout: duration("timeout", timeout_seconds)?,
             curve_half_life: duration("the half-life", half_life_seconds)?,
+            policy: Default::default(),
+            local_bytes: 0,
         };
         let open_timeout = duration("the open timeout", open_timeout_seconds)?;
         let cache = py.detach(|| Cache::open(Broker::new(url, token), request.into(), options));
