@@ -12,6 +12,7 @@ from memtrade_broker.forecast.series import Series
 from memtrade_broker.forecast.supply import Forecast, SupplyHistory
 from memtrade_broker.ledger.meter import Meter, Slab
 from memtrade_broker.producers.reputation import TrackRecord
+from memtrade_broker.sharing.partitions import Holder, PartitionMap, Slot
 
 
 class MeterText(TypeDecorator[Meter]):
@@ -64,6 +65,22 @@ class ForecastText(TypeDecorator[Forecast]):
 
     def process_result_value(self, value: Any, dialect: Dialect) -> Forecast | None:
         return None if value is None else _parse_forecast(value)
+
+
+class PartitionMapText(TypeDecorator[PartitionMap]):
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: PartitionMap | None, dialect: Dialect) -> str | None:
+        return None if value is None else json.dumps([value.slots, value.holders])
+
+    def process_result_value(self, value: Any, dialect: Dialect) -> PartitionMap | None:
+        if value is None:
+            return None
+        slots, holders = json.loads(value)
+        return PartitionMap(
+            tuple(map(Slot._make, slots)), {name: Holder(*it) for name, it in holders.items()}
+        )
 
 
 class SeriesBytes(TypeDecorator[Series]):

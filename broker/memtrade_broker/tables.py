@@ -24,6 +24,7 @@ from memtrade_broker.forecast.series import Series
 from memtrade_broker.forecast.supply import Forecast, SupplyHistory
 from memtrade_broker.ledger.meter import Meter
 from memtrade_broker.producers.reputation import TrackRecord
+from memtrade_broker.sharing.partitions import PartitionMap
 from memtrade_protocol.models import LeaseState, ProducerState, Role
 
 # SQLite only counts upward by itself in a column that is declared INTEGER.
@@ -54,6 +55,7 @@ class Table(DeclarativeBase):
         Meter: column_types.MeterText,
         SupplyHistory: column_types.HistoryText,
         Forecast: column_types.ForecastText,
+        PartitionMap: column_types.PartitionMapText,
         Series: column_types.SeriesBytes,
         TrackRecord: column_types.TrackRecordText,
     }
@@ -122,8 +124,12 @@ class ProducerRow(Table):
     created_us: Mapped[int]
     heard_us: Mapped[int]
     last_heartbeat_us: Mapped[int | None]
+    acknowledged_version: Mapped[int] = mapped_column(default=0)
+    """The newest version of its assignments that it has said is in force."""
 
     # What it last reported. Bandwidths are in bytes per second.
+    serves_slabs: Mapped[bool] = mapped_column(default=True)
+    serves_redis: Mapped[bool] = mapped_column(default=False)
     capacity_bytes: Mapped[int] = mapped_column(default=0)
     owner_bytes: Mapped[int] = mapped_column(default=0)
     headroom_bytes: Mapped[int] = mapped_column(default=0)
@@ -169,6 +175,7 @@ class LeaseRow(Table):
     __tablename__ = "leases"
     __table_args__ = (
         Index(None, "account_id", "id"),
+        UniqueConstraint("account_id", "shared_name"),
         CheckConstraint("held_nanousd >= 0", name="not_overdrawn"),
     )
 
@@ -215,9 +222,48 @@ class LeaseRow(Table):
     due_us: Mapped[int | None] = mapped_column(index=True)
     """The next time that upkeep has something to do for it."""
 
+    # Only for a shared lease.
+    shared_name: Mapped[str | None]
+    """Its name, until it has ended and another lease takes that."""
+    linger_us: Mapped[int | None]
+    attended_us: Mapped[int] = mapped_column(default=0)
+    """When a worker last asked for it, attached or detached."""
+    partitions: Mapped[PartitionMap | None]
+
     grants: Mapped[list["GrantRow"]] = relationship(
         cascade="all, delete-orphan", order_by="GrantRow.id", lazy="selectin"
     )
+    awaited_versions: Mapped[list["AwaitedVersionRow"]] = relationship(cascade="all, delete-orphan")
+
+    @property
+    def is_shared(self) -> bool:
+        return self.linger_us is not None
+
+    @property
+    def is_compact(self) -> bool:
+        """Each store of a plain Redis lease is one more endpoint for its user, so it wants few."""
+        return self.kind == "redis" and not self.is_shared
+
+
+class AttachmentRow(Table):
+    __tablename__ = "attachments"
+    __table_args__ = (Index(None, "lease_id", "until_us"),)
+
+    lease_id: Mapped[str] = mapped_column(ForeignKey("leases.id"), primary_key=True)
+    id: Mapped[str] = mapped_column(primary_key=True)
+    until_us: Mapped[int]
+
+
+class AwaitedVersionRow(Table):
+    """Lets a heartbeat find the shared leases whose partitions wait for its acknowledgement."""
+
+    __tablename__ = "awaited_versions"
+
+    lease_id: Mapped[str] = mapped_column(ForeignKey("leases.id"), primary_key=True)
+    producer_id: Mapped[str] = mapped_column(
+        ForeignKey("producers.id"), primary_key=True, index=True
+    )
+    version: Mapped[int] = mapped_column(primary_key=True)
 
 
 class GrantRow(Table):
@@ -238,6 +284,11 @@ class GrantRow(Table):
     paid_nanousd: Mapped[int]
     is_priced_out: Mapped[bool] = mapped_column(default=False)
     """Left out of a renewal below its producer's floor. It runs out at the old price."""
+
+    # Its Redis store, once the producer has started one.
+    port: Mapped[int | None]
+    tls: Mapped[bool] = mapped_column(default=False)
+    certificate: Mapped[str | None] = mapped_column(Text)
 
 
 class LatencyRow(Table):

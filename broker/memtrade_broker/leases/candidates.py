@@ -12,8 +12,7 @@ from memtrade_broker.leases.grants import avoided_producers
 from memtrade_broker.leases.placement import Demand, Offer, Placement, place
 from memtrade_broker.market import Transaction
 from memtrade_broker.producers import offers
-from memtrade_broker.tables import LatencyRow, LeaseRow, ProducerRow
-from memtrade_protocol.models import Weights
+from memtrade_broker.tables import GrantRow, LatencyRow, LeaseRow, ProducerRow
 
 FIRST_WIDTH = 24
 WIDENING = 8
@@ -42,7 +41,7 @@ def search(tx: Transaction, lease: LeaseRow, demand: Demand, width: int = FIRST_
     latency_by_zone = {zone: _zone_latency(tx, zone) for zone in offers.zones_of(tx, lease.zone)}
     while True:
         by_zone = [
-            _offers(tx, lease, demand.weights, zone, latency, width)
+            _offers(tx, lease, demand, zone, latency, width)
             for zone, latency in latency_by_zone.items()
         ]
         found = place(demand, (o for zone in by_zone for o in zone if o.producer_id not in avoided))
@@ -54,15 +53,21 @@ def search(tx: Transaction, lease: LeaseRow, demand: Demand, width: int = FIRST_
 def _offers(
     tx: Transaction,
     lease: LeaseRow,
-    weights: Weights,
+    demand: Demand,
     zone: str,
     latency: ZoneLatency,
     width: int,
 ) -> list[Offer]:
-    query = _query(tuple(name for name in _QUALITIES if getattr(weights, name)))
+    qualities = tuple(
+        name
+        for name in _QUALITIES
+        if getattr(demand.weights, name) or (demand.is_compact and name == "free_slabs")
+    )
+    query = _query(qualities, lease.kind, demand.is_compact)
     values = {
         "zone": zone,
         "account_id": lease.account_id,
+        "lease_id": lease.id,
         "width": width,
         "measured_from_us": measured_from_us(tx),
     }
@@ -88,9 +93,13 @@ def _offers(
 
 
 @functools.cache
-def _query(qualities: tuple[str, ...]) -> Executable:
-    """The best overall, the best in each quality that counts, and the nearest to this consumer."""
-    selling = select(ProducerRow.id).where(ProducerRow.selling_zone == bindparam("zone"))
+def _query(qualities: tuple[str, ...], kind: str, with_own: bool) -> Executable:
+    """The best overall, the best in each quality that counts, and the nearest to this consumer.
+
+    `with_own` adds those that the lease is on already.
+    """
+    serving = offers.serves(kind)
+    selling = select(ProducerRow.id).where(ProducerRow.selling_zone == bindparam("zone"), serving)
     measured = and_(
         LatencyRow.account_id == bindparam("account_id"),
         LatencyRow.measured_us >= bindparam("measured_from_us"),
@@ -102,6 +111,8 @@ def _query(qualities: tuple[str, ...]) -> Executable:
         .where(measured, LatencyRow.zone == bindparam("zone"))
         .order_by(LatencyRow.round_trip_ms),
     ]
+    if with_own:
+        rankings.append(selling.join(GrantRow).where(GrantRow.lease_id == bindparam("lease_id")))
     tops = (select(ranking.limit(bindparam("width")).subquery()) for ranking in rankings)
     best = union(*tops).subquery()
     return (
@@ -118,6 +129,7 @@ def _query(qualities: tuple[str, ...]) -> Executable:
         .select_from(best)
         .join(ProducerRow, ProducerRow.id == best.c[0])
         .outerjoin(LatencyRow, and_(measured, LatencyRow.producer_id == ProducerRow.id))
+        .where(serving)
     )
 
 

@@ -2,7 +2,8 @@
 
 from functools import partial
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Response
+from pydantic import BaseModel
 from sqlalchemy import select
 
 from memtrade_broker.api.calls import AfterVersion, ConsumerCall, PathId, WaitSeconds
@@ -10,21 +11,47 @@ from memtrade_broker.api.paging import DEFAULT_LIMIT, Limit, page
 from memtrade_broker.leases import service
 from memtrade_broker.leases.views import show
 from memtrade_broker.market import Transaction
+from memtrade_broker.sharing import service as sharing
 from memtrade_broker.tables import LeaseRow
-from memtrade_protocol.models import Lease, LeaseCreate, LeaseReport, LeaseState, LeaseUpdate, Page
+from memtrade_protocol.models import (
+    AttachmentUpdate,
+    Lease,
+    LeaseCreate,
+    LeaseReport,
+    LeaseState,
+    LeaseUpdate,
+    Page,
+)
 from memtrade_protocol.models.common import Id
 
 router = APIRouter(prefix="/leases", tags=["leases"])
 
 
-@router.post("", status_code=201)
-async def create_lease(call: ConsumerCall, body: LeaseCreate) -> Lease:
+class _Outcome(BaseModel):
+    """Kept whole for retries, so that they get the same status."""
+
+    lease: Lease
+    is_new: bool
+
+
+@router.post(
+    "",
+    status_code=201,
+    responses={200: {"model": Lease, "description": "The live shared lease of that name."}},
+)
+async def create_lease(call: ConsumerCall, body: LeaseCreate, response: Response) -> Lease:
     """402 without funds; 409, naming the constraint, if it can be neither filled nor queued."""
 
-    def create(tx: Transaction) -> Lease:
-        return show(tx, call.caller, service.create(tx, call.caller.account_id, body))
+    def create(tx: Transaction) -> _Outcome:
+        if body.shared:
+            lease, is_new = sharing.create_or_find(tx, call.caller.account_id, body)
+        else:
+            lease, is_new = service.create(tx, call.caller.account_id, body), True
+        return _Outcome(lease=show(tx, call.caller, lease), is_new=is_new)
 
-    return await call.write(Lease, body, create)
+    outcome = await call.write(_Outcome, body, create)
+    response.status_code = 201 if outcome.is_new else 200
+    return outcome.lease
 
 
 @router.get("")
@@ -91,3 +118,29 @@ async def report_on_lease(call: ConsumerCall, lease_id: PathId, body: LeaseRepor
         return show(tx, call.caller, lease)
 
     return await call.write(Lease, body, report)
+
+
+@router.put("/{lease_id}/attachments/{attachment_id}")
+async def attach_to_lease(
+    call: ConsumerCall, lease_id: PathId, attachment_id: PathId, body: AttachmentUpdate
+) -> Lease:
+    """A worker is using this shared lease. Safe to repeat, so an Idempotency-Key is ignored."""
+
+    def attach(tx: Transaction) -> Lease:
+        lease = service.find(tx, call.caller, lease_id, own=True)
+        sharing.attach(tx, lease, attachment_id, body.seconds)
+        return show(tx, call.caller, lease)
+
+    return await call.runner.run("market", attach)
+
+
+@router.delete("/{lease_id}/attachments/{attachment_id}")
+async def detach_from_lease(call: ConsumerCall, lease_id: PathId, attachment_id: PathId) -> Lease:
+    """Detaching a worker that is not attached changes nothing. An Idempotency-Key is ignored."""
+
+    def detach(tx: Transaction) -> Lease:
+        lease = service.find(tx, call.caller, lease_id, own=True)
+        sharing.detach(tx, lease, attachment_id)
+        return show(tx, call.caller, lease)
+
+    return await call.runner.run("market", detach)

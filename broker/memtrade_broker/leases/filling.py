@@ -1,6 +1,6 @@
 """Fills leases from the supply, and serves those that wait in order of arrival."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from sqlalchemy import case, func, or_, select, update
@@ -31,6 +31,8 @@ _ADVICE: dict[Constraint, str] = {
     "price": "too few producers sell at the current price, which is below their floors; ask for "
     "less, or let the request queue until the price rises",
     "zone": "that zone has no producers; choose another, or zone 'any'",
+    "kind": "too few producers serve this kind of lease; ask for less, or for 'redis' have more "
+    "of them install valkey-server or redis-server",
     "latency": "too few producers are near enough; allow a higher latency",
     "bandwidth": "too few producers have the bandwidth; ask for less of it",
     "spread": "too few distinct machines have memory free; lower the spread",
@@ -59,6 +61,7 @@ def demand_of(lease: LeaseRow, slabs: int, min_slabs: int, price: int | None = N
         slab_bandwidth_bytes_per_second=-(-(lease.bandwidth or 0) // lease.slabs),
         held_slabs=lifecycle.held_slabs(lease),
         price_nanousd_per_gib_hour=price,
+        is_compact=lease.is_compact,
     )
 
 
@@ -102,6 +105,8 @@ def find_supply(
         zones = offers.active_zones(tx)
         if zones and lease.zone not in zones:
             return Placement({}, constraint="zone")
+    if found.constraint == "capacity" and offers.lacks_kind(tx, lease, min_slabs - found.slabs):
+        return replace(found, constraint="kind")
     return found
 
 

@@ -16,6 +16,7 @@ from memtrade_broker.tables import GrantRow, LeaseRow, ProducerRow, new_id
 Reason = Literal[
     "released",
     "expired",
+    "idle",
     "resized",
     "revoked",
     "unacknowledged",
@@ -25,7 +26,7 @@ Reason = Literal[
     "producer_left",
     "producer_restarted",
 ]
-_AS_AGREED = ("released", "expired", "resized")
+_AS_AGREED = ("released", "expired", "idle", "resized")
 _REPORTED = ("unreachable", "corrupt")
 # A live producer may be late with one heartbeat, but hardly by a whole interval.
 SILENT_INTERVALS = 2
@@ -46,6 +47,7 @@ def add_slabs(tx: Transaction, lease: LeaseRow, producer_id: str, count: int) ->
             bandwidth=0,
             commission_ppm=round(tx.settings.commission * MILLION),
             paid_nanousd=0,
+            tls=False,
         )
         lease.grants.append(grant)
     _store(tx, lease, grant, grant.meter.add(count, tx.now_us))

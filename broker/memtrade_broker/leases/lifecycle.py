@@ -9,6 +9,7 @@ from memtrade_broker.ledger.meter import Slab, round_up_nanousd
 from memtrade_broker.market import Transaction
 from memtrade_broker.pricing import service as pricing
 from memtrade_broker.producers import offers
+from memtrade_broker.sharing import attachments, fencing
 from memtrade_broker.tables import GrantRow, LeaseRow
 from memtrade_protocol.units import format_duration, format_usd
 
@@ -39,6 +40,9 @@ def catch_up(tx: Transaction, lease: LeaseRow) -> None:
         end(tx, lease, "expired")
         return
     up_us = tx.state.up_until_us
+    if lease.is_shared and attachments.idle_us(tx, lease) <= up_us:
+        end(tx, lease, "idle")
+        return
     slabs_before = sum(len(grant.meter.slabs) for grant in lease.grants)
     for grant in list(lease.grants):
         slabs = grant.meter.slabs
@@ -64,13 +68,19 @@ def adjust_hold(tx: Transaction, lease: LeaseRow) -> None:
 
 
 def schedule(tx: Transaction, lease: LeaseRow) -> None:
-    """Set when upkeep next looks at the lease, and whether it is in the queue."""
+    """Set when upkeep next looks at the lease, and whether it is in the queue.
+
+    Every change to a lease ends here, so this is also where its partitions follow its grants.
+    """
+    fencing.advance(tx, lease)
     if lease.state == "ended":
         lease.due_us = lease.waiting_since_us = None
         return
     times_us = [lease.expires_us, lease.settled_us + to_us(tx.settings.settle_interval)]
     if lease.state == "active" and lease.auto_renew:
         times_us.append(lease.renews_us)
+    if lease.partitions is not None:
+        times_us += [attachments.idle_us(tx, lease), lease.partitions.due_us() or lease.expires_us]
     for slab in (slab for grant in lease.grants for slab in grant.meter.slabs):
         if slab.ends_us is not None:
             times_us.append(slab.ends_us)
@@ -140,6 +150,8 @@ def renew(tx: Transaction, lease: LeaseRow, term_us: int) -> None:
 def end(tx: Transaction, lease: LeaseRow, reason: grants.Reason) -> None:
     for grant in list(lease.grants):
         grants.end(tx, lease, grant, reason, tx.now_us)
+    if lease.is_shared:
+        attachments.remove_all(tx, lease)
     timed_out = lease.state == "pending" and reason == "expired"
     lease.state = "ended"
     lease.end_reason = "queue_timeout" if timed_out else reason
@@ -158,7 +170,7 @@ def _priced_out(tx: Transaction, lease: LeaseRow, price: int) -> list[GrantRow]:
         if grant.is_priced_out or tx.producer(grant.producer_id).floor_nanousd_per_gib_hour > price
     ]
     standing = [grant for grant in lease.grants if grant.meter.standing]
-    if standing and set(standing) <= set(leaving) and not offers.any_at(tx, lease.zone, price):
+    if standing and set(standing) <= set(leaving) and not offers.any_at(tx, lease, price):
         detail = (
             f"the price is {format_usd(price)} per GiB-hour, below the floor of every producer "
             "that could serve this lease; renew when the price has risen"

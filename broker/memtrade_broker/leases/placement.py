@@ -4,8 +4,10 @@ Each quality is scored from 0 (best) to 1 on a fixed scale and not against the o
 producer's cost can be stored and indexed.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Literal, NamedTuple
 
 from memtrade_protocol.models import Weights
@@ -17,7 +19,7 @@ MIDDLING_LATENCY_MS = 1.0
 
 EQUAL_WEIGHTS = Weights()
 
-Constraint = Literal["capacity", "zone", "latency", "bandwidth", "spread", "price", "funds"]
+Constraint = Literal["capacity", "zone", "kind", "latency", "bandwidth", "spread", "price", "funds"]
 
 
 class Offer(NamedTuple):
@@ -47,6 +49,8 @@ class Demand:
     """What the lease has already, by producer."""
     price_nanousd_per_gib_hour: int | None = None
     """What it pays. None ignores floors."""
+    is_compact: bool = False
+    """Fewer machines matter more than a lower cost."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +92,7 @@ def place(demand: Demand, offers: Iterable[Offer]) -> Placement:
         ((offer.producer_id, slabs) for offer, slabs in usable.items()),
         key=lambda room: (costs[room[0]], room[0]),
     )
-    taken = _take(demand, ranked)
+    taken = _take(demand, _fewest(demand, ranked) if demand.is_compact else ranked)
     placed = sum(taken.values())
 
     # A lease that is already running takes what it can get and leaves room for other machines.
@@ -120,6 +124,26 @@ def _usable_slabs(offer: Offer, demand: Demand) -> int:
         return offer.free_slabs
     carried = offer.spare_bandwidth_bytes_per_second // demand.slab_bandwidth_bytes_per_second
     return min(offer.free_slabs, carried)
+
+
+def _fewest(demand: Demand, ranked: Sequence[tuple[str, int]]) -> Sequence[tuple[str, int]]:
+    """The lease's own machines, and the cheapest of the fewest others that hold the rest."""
+    chosen = [(name, room) for name, room in ranked if name in demand.held_slabs]
+    others = [(name, room) for name, room in ranked if name not in demand.held_slabs]
+    left = demand.slabs - sum(room for _, room in chosen)
+    rooms = sorted((room for _, room in others), reverse=True)
+    needed = bisect_left([0, *accumulate(rooms)], left)
+    count = max(needed, demand.spread - len(demand.held_slabs))
+    if count >= len(others):
+        return chosen + others
+    for still_to_choose in reversed(range(count)):
+        least_room = left - sum(rooms[:still_to_choose])
+        name, room = next(other for other in others if other[1] >= least_room)
+        chosen.append((name, room))
+        others.remove((name, room))
+        rooms.remove(room)
+        left -= room
+    return chosen
 
 
 def _take(demand: Demand, ranked: Sequence[tuple[str, int]]) -> dict[str, int]:

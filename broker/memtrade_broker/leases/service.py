@@ -1,7 +1,7 @@
 """What a consumer does with leases."""
 
 import heapq
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from sqlalchemy import func, select
 
@@ -10,10 +10,11 @@ from memtrade_broker.clock import to_us
 from memtrade_broker.errors import Conflict, Invalid, NotFound, PaymentRequired
 from memtrade_broker.events import service as events
 from memtrade_broker.leases import candidates, filling, grants, lifecycle
-from memtrade_broker.ledger.meter import cost_nanousd
+from memtrade_broker.ledger.meter import Slab, cost_nanousd
 from memtrade_broker.market import Transaction
 from memtrade_broker.pricing import service as pricing
 from memtrade_broker.producers import offers
+from memtrade_broker.sharing.partitions import PartitionMap
 from memtrade_broker.tables import GrantRow, LatencyRow, LeaseRow, ProducerRow, new_id
 from memtrade_protocol import models
 
@@ -51,7 +52,10 @@ def draft(tx: Transaction, account_id: str, request: models.LeaseCreate) -> Leas
         bandwidth=request.bandwidth_bytes_per_second,
         max_price_nanousd_per_gib_hour=request.max_price_nanousd_per_gib_hour,
         term_us=to_us(request.duration_seconds),
-        auto_renew=request.auto_renew,
+        auto_renew=request.auto_renew or request.shared,
+        shared_name=request.name if request.shared else None,
+        linger_us=to_us(request.linger_seconds) if request.shared else None,
+        attended_us=tx.now_us,
         price_nanousd_per_gib_hour=pricing.current(tx, zone),
         held_nanousd=0,
         avoided_until_us={},
@@ -63,9 +67,16 @@ def draft(tx: Transaction, account_id: str, request: models.LeaseCreate) -> Leas
     )
 
 
-def create(tx: Transaction, account_id: str, request: models.LeaseCreate) -> LeaseRow:
+def create(
+    tx: Transaction,
+    account_id: str,
+    request: models.LeaseCreate,
+    partitions: PartitionMap | None = None,
+) -> LeaseRow:
+    """A shared lease starts from the given `partitions`."""
     filling.serve_queue(tx)
     lease = draft(tx, account_id, request)
+    lease.partitions = partitions
     tx.session.add(lease)
     tx.session.flush()
     tx.touch(lease)
@@ -110,6 +121,7 @@ def quote(tx: Transaction, caller: Caller, request: models.LeaseCreate) -> model
     crosses_zones = lease.zone == models.ANY_ZONE
     return models.Quote(
         zone=lease.zone,
+        kind=lease.kind,
         slabs=lease.slabs,
         available_slabs=found.slabs,
         unforecast_slabs=_unforecast_slabs(tx, found.slabs_by_producer),
@@ -138,16 +150,23 @@ def _unforecast_slabs(tx: Transaction, slabs_by_producer: Mapping[str, int]) -> 
     )
 
 
+def check_is_live(lease: LeaseRow) -> None:
+    if lease.state == "ended":
+        detail = f"lease {lease.id} has ended ({lease.end_reason}); create a new one"
+        raise Conflict("lease_ended", detail)
+
+
 def update(tx: Transaction, lease: LeaseRow, request: models.LeaseUpdate) -> None:
     """All of the change happens or, if any part is refused, none."""
+    if request.auto_renew is False and lease.is_shared:
+        detail = "auto_renew: a shared lease is renewed while it is in use; release it to end it"
+        raise Invalid("invalid_request", detail)
     if request.auto_renew is not None:
         lease.auto_renew = request.auto_renew
     if request.max_price_nanousd_per_gib_hour is not None:
         lease.max_price_nanousd_per_gib_hour = request.max_price_nanousd_per_gib_hour
     lifecycle.catch_up(tx, lease)
-    if lease.state == "ended":
-        detail = f"lease {lease.id} has ended ({lease.end_reason}); create a new one"
-        raise Conflict("lease_ended", detail)
+    check_is_live(lease)
     slabs = request.slabs or lease.slabs
     if slabs < lease.spread:
         raise Invalid("invalid_request", f"slabs: the lease's spread needs at least {lease.spread}")
@@ -207,13 +226,13 @@ def _give_up(
 
     A shrink ends as many slabs under notice as it takes off the size. Of the others, named slabs go
     first, then unused ones, then the newest of the largest grants, which keeps the lease on as many
-    machines as it can.
+    machines as it can. A plain Redis lease with no spread gives up its smallest stores instead.
     """
     chosen = {(item.grant_id, slab_id) for item in named for slab_id in item.slab_ids}
     ranked = [
-        ((grant.id, slab.id) in chosen, place > 0, not slab.acknowledged, place, grant.id, slab.id)
+        ((grant.id, slab.id) in chosen, *rank, grant.id, slab.id)
         for grant in lease.grants
-        for place, slab in enumerate(grant.meter.standing)
+        for slab, rank in _dispensable(lease, grant.meter.standing)
     ]
     excess = {rank[-2:] for rank in heapq.nlargest(-lifecycle.missing_slabs(lease), ranked)}
     noticed = [
@@ -230,6 +249,14 @@ def _give_up(
             if (grant.id, slab.id) in (excess if slab.ends_us is None else chosen)
         }
         grants.end_slabs(tx, lease, grant, slab_ids, "resized", tx.now_us)
+
+
+def _dispensable(lease: LeaseRow, slabs: list[Slab]) -> Iterator[tuple[Slab, tuple[int, ...]]]:
+    """One grant's slabs, each with a rank. The highest in the lease go first."""
+    empties_grants = lease.is_compact and lease.spread == 1
+    for place, slab in enumerate(slabs):
+        is_unused = not slab.acknowledged
+        yield slab, (is_unused, -len(slabs)) if empties_grants else (place > 0, is_unused, place)
 
 
 def _record_latency(tx: Transaction, account_id: str, grant: GrantRow, sample_ms: float) -> None:

@@ -2,28 +2,18 @@
 
 from memtrade_broker.accounts.service import Caller
 from memtrade_broker.clock import SECOND_US, seconds_until, to_datetime
+from memtrade_broker.leases import stores
 from memtrade_broker.ledger.meter import Meter
 from memtrade_broker.market import Transaction
-from memtrade_broker.tables import LeaseRow
+from memtrade_broker.sharing import attachments
+from memtrade_broker.tables import GrantRow, LeaseRow
 from memtrade_protocol import models
 
 
 def show(tx: Transaction, caller: Caller, lease: LeaseRow) -> models.Lease:
-    grants = [
-        models.Grant(
-            id=grant.id,
-            producer_id=grant.producer_id,
-            zone=grant.zone,
-            address=grant.address,
-            secret=grant.secret if caller.account_id == lease.account_id else None,
-            slabs=len(grant.meter.standing),
-            slab_ids=[slab.id for slab in grant.meter.slabs if slab.acknowledged],
-            revocations=revocations(grant.meter, tx.now_us),
-            price_nanousd_per_gib_hour=grant.meter.rates[-1][1],
-            bandwidth_bytes_per_second=grant.bandwidth or None,
-        )
-        for grant in lease.grants
-    ]
+    is_owner = caller.account_id == lease.account_id
+    grants = [_show_grant(tx, lease, grant, is_owner) for grant in lease.grants]
+    routes = lease.partitions.routes() if lease.partitions else []
     is_active = lease.state == "active"
     return models.Lease(
         id=lease.id,
@@ -47,6 +37,31 @@ def show(tx: Transaction, caller: Caller, lease: LeaseRow) -> models.Lease:
         spent_nanousd=lease.spent_nanousd,
         created_at=to_datetime(lease.created_us),
         ended_at=to_datetime(lease.ended_us) if lease.ended_us else None,
+        shared=lease.is_shared,
+        linger_seconds=lease.linger_us / SECOND_US if lease.linger_us else None,
+        attachments=attachments.count(tx, lease) if lease.is_shared else 0,
+        partitions=[
+            models.Partition(grant_id=grant_id, generation=generation)
+            for grant_id, generation in routes
+        ],
+    )
+
+
+def _show_grant(tx: Transaction, lease: LeaseRow, grant: GrantRow, is_owner: bool) -> models.Grant:
+    return models.Grant(
+        id=grant.id,
+        producer_id=grant.producer_id,
+        zone=grant.zone,
+        address=stores.address(grant) if lease.kind == "redis" else grant.address,
+        secret=grant.secret if is_owner else None,
+        slabs=len(grant.meter.standing),
+        slab_ids=[slab.id for slab in grant.meter.slabs if slab.acknowledged],
+        revocations=revocations(grant.meter, tx.now_us),
+        price_nanousd_per_gib_hour=grant.meter.rates[-1][1],
+        bandwidth_bytes_per_second=grant.bandwidth or None,
+        tls=grant.tls,
+        certificate=grant.certificate,
+        url=stores.url(grant) if is_owner else None,
     )
 
 

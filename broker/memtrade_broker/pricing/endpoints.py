@@ -11,15 +11,18 @@ from memtrade_broker.market import Transaction
 from memtrade_broker.pricing import service
 from memtrade_broker.producers import offers
 from memtrade_broker.tables import PriceRow
-from memtrade_protocol.models import ANY_ZONE, LeaseCreate, Page, Price, PricePoint, Quote
+from memtrade_protocol.models import ANY_ZONE, Kind, LeaseCreate, Page, Price, PricePoint, Quote
 from memtrade_protocol.models.common import Zone
 
 router = APIRouter(tags=["prices"])
 
 
 @router.get("/price")
-async def read_price(call: AnyCall, zone: Zone | None = None) -> Price:
-    return await call.read(lambda tx: service.show(tx, call.caller, offers.choose_zone(tx, zone)))
+async def read_price(call: AnyCall, zone: Zone | None = None, kind: Kind = "slabs") -> Price:
+    """The supply is that of the producers that serve the kind. Both kinds cost the same."""
+    return await call.read(
+        lambda tx: service.show(tx, call.caller, offers.choose_zone(tx, zone), kind)
+    )
 
 
 @router.get("/price/history")

@@ -61,7 +61,7 @@ def spot_error(row: ZoneRow, caller: Caller) -> str | None:
     return "the spot feed gave no price; the market's operator can see why"
 
 
-def show(tx: Transaction, caller: Caller, zone: str) -> models.Price:
+def show(tx: Transaction, caller: Caller, zone: str, kind: models.Kind) -> models.Price:
     row = standing(tx, zone)
     is_willing = ProducerRow.floor_nanousd_per_gib_hour <= row.price_nanousd_per_gib_hour
     totals = select(
@@ -69,13 +69,13 @@ def show(tx: Transaction, caller: Caller, zone: str) -> models.Price:
         func.sum(ProducerRow.free_slabs).filter(is_willing),
         func.sum(ProducerRow.free_slabs).filter(~is_willing),
         func.sum(ProducerRow.leased_slabs),
-    ).where(ProducerRow.state.in_(["active", "draining"]))
+    ).where(ProducerRow.state.in_(["active", "draining"]), offers.serves(kind))
     if zone != models.ANY_ZONE:
         totals = totals.where(ProducerRow.zone == zone)
     producers, free, withheld, leased = (int(n or 0) for n in tx.session.execute(totals).one())
     return models.Price(
         zone=zone,
-        kind="slabs",
+        kind=kind,
         tier="tcp",
         price_nanousd_per_gib_hour=row.price_nanousd_per_gib_hour,
         spot_nanousd_per_gib_hour=row.spot_nanousd_per_gib_hour,

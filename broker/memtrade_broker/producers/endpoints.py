@@ -109,11 +109,11 @@ async def drain_producer(
 
 @router.delete("/{producer_id}")
 async def remove_producer(call: ProducerCall, producer_id: PathId) -> Producer:
-    """Its grants end now."""
+    """Its grants end now. With the producer's own token, this says that its stores have stopped."""
 
     def leave(tx: Transaction) -> Producer:
         producer = service.lock(tx, call.caller, producer_id)
-        service.leave(tx, producer)
+        service.leave(tx, producer, has_stopped=call.caller.role == "producer")
         return show(tx, producer)
 
     return await call.write(Producer, None, leave)

@@ -1,11 +1,11 @@
 """What each producer has for sale, and in which zones."""
 
-from sqlalchemy import select
+from sqlalchemy import ColumnElement, func, select
 
 from memtrade_broker.errors import Invalid
 from memtrade_broker.leases import placement
 from memtrade_broker.market import Transaction
-from memtrade_broker.tables import ProducerRow
+from memtrade_broker.tables import LeaseRow, ProducerRow
 from memtrade_protocol.models import ANY_ZONE, ProducerState
 
 
@@ -38,10 +38,29 @@ def zones_of(tx: Transaction, zone: str) -> list[str]:
     return (active_zones(tx) or [tx.settings.default_zone]) if zone == ANY_ZONE else [zone]
 
 
-def any_at(tx: Transaction, zone: str, price_nanousd_per_gib_hour: int) -> bool:
-    """Whether any slab is for sale at a price."""
+def serves(kind: str) -> ColumnElement[bool]:
+    return (ProducerRow.serves_redis if kind == "redis" else ProducerRow.serves_slabs).expression
+
+
+def lacks_kind(tx: Transaction, lease: LeaseRow, missing_slabs: int) -> bool:
+    """Whether no producer in the zone serves the lease's kind, or the others have what it lacks."""
+    serving = serves(lease.kind)
+    totals = select(
+        func.count().filter(serving), func.sum(ProducerRow.free_slabs).filter(~serving)
+    ).where(
+        ProducerRow.state == "active",
+        ProducerRow.zone.in_(zones_of(tx, lease.zone)),
+        ProducerRow.last_heartbeat_us.is_not(None),
+    )
+    servers, other_slabs = tx.session.execute(totals).one()
+    return other_slabs is not None and (not servers or other_slabs >= missing_slabs)
+
+
+def any_at(tx: Transaction, lease: LeaseRow, price_nanousd_per_gib_hour: int) -> bool:
+    """Whether any slab of the lease's zone and kind is for sale at a price."""
     sellers = select(ProducerRow.id).where(
-        ProducerRow.selling_zone.in_(zones_of(tx, zone)),
+        ProducerRow.selling_zone.in_(zones_of(tx, lease.zone)),
+        serves(lease.kind),
         ProducerRow.floor_nanousd_per_gib_hour <= price_nanousd_per_gib_hour,
     )
     return tx.session.scalar(sellers.limit(1)) is not None

@@ -11,11 +11,13 @@ from memtrade_broker.events import service as events
 from memtrade_broker.forecast import service as forecasts
 from memtrade_broker.forecast.supply import SupplyHistory
 from memtrade_broker.leases import filling, grants, lifecycle
+from memtrade_broker.leases.stores import Endpoint
 from memtrade_broker.ledger.meter import Meter
 from memtrade_broker.market import Transaction
 from memtrade_broker.pricing import service as pricing
 from memtrade_broker.producers import offers
 from memtrade_broker.settings import BrokerSettings, split_host_port
+from memtrade_broker.sharing import fencing
 from memtrade_broker.tables import GrantRow, LatencyRow, LeaseRow, ProducerRow, new_id
 from memtrade_protocol import models
 
@@ -67,8 +69,10 @@ def routine_heartbeat(tx: Transaction, producer: ProducerRow, beat: models.Heart
     if producer.state not in SERVING:
         return False
     producer.heard_us = tx.now_us
-    if _changed_meters(tx, producer, beat):
+    version = _version_in_force(producer, beat)
+    if _changed_grants(tx, producer, beat) or fencing.leases_waiting_for(tx, producer, version):
         return False
+    producer.acknowledged_version = max(producer.acknowledged_version, version)
     _record_supply(tx, producer, beat)
     return True
 
@@ -76,11 +80,18 @@ def routine_heartbeat(tx: Transaction, producer: ProducerRow, beat: models.Heart
 def heartbeat(tx: Transaction, producer: ProducerRow, beat: models.Heartbeat) -> None:
     if producer.state == "left":
         raise _has_left(producer)
-    meters = _changed_meters(tx, producer, beat)
+    changes = _changed_grants(tx, producer, beat)
+    waiting = _acknowledge(tx, producer, _version_in_force(producer, beat))
     _record_supply(tx, producer, beat)
     for lease, grant in _grants_of(tx, producer):
-        if grant.id in meters:
-            _revise(tx, lease, grant, meters[grant.id])
+        if grant.id in changes:
+            meter, endpoint = changes[grant.id]
+            if endpoint != (grant.port, grant.tls, grant.certificate):
+                grant.port, grant.tls, grant.certificate = endpoint
+                tx.touch(lease)
+            _revise(tx, lease, grant, meter)
+    for lease in waiting:
+        lifecycle.catch_up(tx, lease)
     if producer.state == "lost":
         _enter(tx, producer, "draining" if producer.was_drained else "active", "producer.returned")
     elif producer.id in tx.changed or producer.free_slabs:
@@ -97,11 +108,15 @@ def drain(tx: Transaction, producer: ProducerRow, request: models.ProducerDrain)
     _enter(tx, producer, "draining", "producer.draining")
 
 
-def leave(tx: Transaction, producer: ProducerRow) -> None:
+def leave(tx: Transaction, producer: ProducerRow, *, has_stopped: bool) -> None:
+    """One that is removed by someone else may not have heard, and may still be serving."""
     if producer.state != "left":
         _end_grants(tx, producer, "producer_left", tx.now_us)
         tx.session.execute(delete(LatencyRow).where(LatencyRow.producer_id == producer.id))
         _enter(tx, producer, "left", "producer.left")
+    if has_stopped:
+        for lease in _acknowledge(tx, producer, producer.version):
+            lifecycle.catch_up(tx, lease)
 
 
 def lose_silent(tx: Transaction, limit: int) -> None:
@@ -138,6 +153,7 @@ def _set_state(
 
 def _record_supply(tx: Transaction, producer: ProducerRow, beat: models.Heartbeat) -> None:
     producer.heard_us = producer.last_heartbeat_us = tx.now_us
+    producer.serves_slabs, producer.serves_redis = "slabs" in beat.kinds, "redis" in beat.kinds
     producer.capacity_bytes = beat.capacity_bytes
     producer.owner_bytes = beat.owner_bytes
     producer.headroom_bytes = beat.headroom_bytes
@@ -149,21 +165,46 @@ def _record_supply(tx: Transaction, producer: ProducerRow, beat: models.Heartbea
     forecasts.observe(tx, producer, beat)
 
 
-def _changed_meters(
+def _changed_grants(
     tx: Transaction, producer: ProducerRow, beat: models.Heartbeat
-) -> dict[str, Meter]:
+) -> dict[str, tuple[Meter, Endpoint]]:
     """Slabs and grants that the broker does not know have ended, and stay ended."""
     statuses = {status.grant_id: status for status in beat.grants}
-    meters = select(GrantRow.id, GrantRow.meter).where(GrantRow.producer_id == producer.id)
+    rows = select(
+        GrantRow.id,
+        GrantRow.meter,
+        LeaseRow.kind,
+        GrantRow.port,
+        GrantRow.tls,
+        GrantRow.certificate,
+    )
+    rows = rows.join(LeaseRow).where(GrantRow.producer_id == producer.id)
     changed = {}
-    for grant_id, meter in tx.session.execute(meters):
+    for grant_id, meter, kind, *stored in tx.session.execute(rows):
         status = statuses.get(grant_id) or models.GrantStatus(grant_id=grant_id, slab_ids=[])
+        endpoint = known = Endpoint._make(stored)
+        if kind == "redis" and status.port:
+            endpoint = Endpoint(status.port, status.tls, status.certificate)
+        # A store that the consumer cannot find is not delivered.
+        served = set(status.slab_ids) if kind != "redis" or endpoint.port else set()
         notices_us = {item.slab_id: _notice_us(tx, item.in_seconds) for item in status.revocations}
         previous_us = producer.last_heartbeat_us or tx.now_us
-        observed = meter.observe(set(status.slab_ids), notices_us, tx.now_us, previous_us)
-        if observed != meter:
-            changed[grant_id] = observed
+        observed = meter.observe(served, notices_us, tx.now_us, previous_us)
+        if (observed, endpoint) != (meter, known):
+            changed[grant_id] = observed, endpoint
     return changed
+
+
+def _version_in_force(producer: ProducerRow, beat: models.Heartbeat) -> int:
+    """A version that was never issued here is from another database, and says nothing."""
+    return beat.assignments_version if beat.assignments_version <= producer.version else 0
+
+
+def _acknowledge(tx: Transaction, producer: ProducerRow, version: int) -> list[LeaseRow]:
+    """Returns the leases that were waiting for this."""
+    lease_ids = fencing.leases_waiting_for(tx, producer, version)
+    producer.acknowledged_version = max(producer.acknowledged_version, version)
+    return [tx.session.get_one(LeaseRow, lease_id) for lease_id in lease_ids]
 
 
 def _notice_us(tx: Transaction, seconds: float) -> int:

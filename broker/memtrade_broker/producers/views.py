@@ -17,6 +17,7 @@ def show(tx: Transaction, producer: ProducerRow) -> models.Producer:
     owner_free_mib = free_mib(
         producer.capacity_bytes, producer.owner_bytes, producer.headroom_bytes
     )
+    kinds = {"slabs": producer.serves_slabs, "redis": producer.serves_redis}
     return models.Producer(
         id=producer.id,
         account_id=producer.account_id,
@@ -24,6 +25,7 @@ def show(tx: Transaction, producer: ProducerRow) -> models.Producer:
         zone=producer.zone,
         address=producer.address,
         state=producer.state,
+        kinds=[kind for kind, is_served in kinds.items() if is_served],
         heartbeat_seconds=tx.settings.heartbeat_interval,
         capacity_bytes=producer.capacity_bytes,
         lendable_slabs=producer.lendable_slabs,
@@ -40,8 +42,10 @@ def show(tx: Transaction, producer: ProducerRow) -> models.Producer:
 
 
 def assignments(tx: Transaction, producer: ProducerRow) -> models.Assignments:
-    rows = select(GrantRow, LeaseRow.account_id, LeaseRow.expires_us).join(LeaseRow)
-    rows = rows.where(GrantRow.producer_id == producer.id).order_by(GrantRow.id)
+    rows = select(
+        GrantRow, LeaseRow.account_id, LeaseRow.expires_us, LeaseRow.kind, LeaseRow.partitions
+    )
+    rows = rows.join(LeaseRow).where(GrantRow.producer_id == producer.id).order_by(GrantRow.id)
     grants = [
         models.Assignment(
             grant_id=grant.id,
@@ -52,7 +56,9 @@ def assignments(tx: Transaction, producer: ProducerRow) -> models.Assignments:
             revocations=revocations(grant.meter, tx.now_us),
             expires_in_seconds=seconds_until(expires_us, tx.now_us),
             bandwidth_bytes_per_second=grant.bandwidth or None,
+            kind=kind,
+            key_prefixes=partitions.prefixes(grant.id) if partitions else None,
         )
-        for grant, account_id, expires_us in tx.session.execute(rows)
+        for grant, account_id, expires_us, kind, partitions in tx.session.execute(rows)
     ]
     return models.Assignments(version=producer.version, state=producer.state, grants=grants)

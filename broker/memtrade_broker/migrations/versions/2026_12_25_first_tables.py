@@ -21,6 +21,8 @@ def upgrade() -> None:
     _create_histories()
     _create_tokens()
     _create_grants()
+    _create_attachments()
+    _create_awaited_versions()
     _create_latencies()
     _create_replies()
     op.execute("INSERT INTO market (id, revision, up_since_us, up_until_us) VALUES (1, 0, 0, 0)")
@@ -179,9 +181,14 @@ def _create_leases() -> None:
         sa.Column("seen_free_slabs", sa.BigInteger(), nullable=False),
         sa.Column("seen_sellers", sa.BigInteger(), nullable=False),
         sa.Column("due_us", sa.BigInteger(), nullable=True),
+        sa.Column("shared_name", sa.String(), nullable=True),
+        sa.Column("linger_us", sa.BigInteger(), nullable=True),
+        sa.Column("attended_us", sa.BigInteger(), nullable=False),
+        sa.Column("partitions", sa.Text(), nullable=True),
         sa.CheckConstraint("held_nanousd >= 0", name="ck_leases_not_overdrawn"),
         sa.ForeignKeyConstraint(["account_id"], ["accounts.id"], name="fk_leases_account_id"),
         sa.PrimaryKeyConstraint("id", name="pk_leases"),
+        sa.UniqueConstraint("account_id", "shared_name", name="uq_leases_account_id_shared_name"),
     )
     op.create_index("ix_leases_account_id_id", "leases", ["account_id", "id"])
     op.create_index("ix_leases_due_us", "leases", ["due_us"])
@@ -204,6 +211,9 @@ def _create_producers() -> None:
         sa.Column("was_drained", sa.Boolean(), nullable=False),
         sa.Column("heard_us", sa.BigInteger(), nullable=False),
         sa.Column("last_heartbeat_us", sa.BigInteger(), nullable=True),
+        sa.Column("acknowledged_version", sa.BigInteger(), nullable=False),
+        sa.Column("serves_slabs", sa.Boolean(), nullable=False),
+        sa.Column("serves_redis", sa.Boolean(), nullable=False),
         sa.Column("capacity_bytes", sa.BigInteger(), nullable=False),
         sa.Column("owner_bytes", sa.BigInteger(), nullable=False),
         sa.Column("headroom_bytes", sa.BigInteger(), nullable=False),
@@ -296,12 +306,42 @@ def _create_grants() -> None:
         sa.Column("commission_ppm", sa.BigInteger(), nullable=False),
         sa.Column("paid_nanousd", sa.BigInteger(), nullable=False),
         sa.Column("is_priced_out", sa.Boolean(), nullable=False),
+        sa.Column("port", sa.BigInteger(), nullable=True),
+        sa.Column("tls", sa.Boolean(), nullable=False),
+        sa.Column("certificate", sa.Text(), nullable=True),
         sa.ForeignKeyConstraint(["lease_id"], ["leases.id"], name="fk_grants_lease_id"),
         sa.ForeignKeyConstraint(["producer_id"], ["producers.id"], name="fk_grants_producer_id"),
         sa.PrimaryKeyConstraint("id", name="pk_grants"),
         sa.UniqueConstraint("lease_id", "producer_id", name="uq_grants_lease_id_producer_id"),
     )
     op.create_index("ix_grants_producer_id", "grants", ["producer_id"])
+
+
+def _create_attachments() -> None:
+    op.create_table(
+        "attachments",
+        sa.Column("lease_id", sa.String(), nullable=False),
+        sa.Column("id", sa.String(), nullable=False),
+        sa.Column("until_us", sa.BigInteger(), nullable=False),
+        sa.ForeignKeyConstraint(["lease_id"], ["leases.id"], name="fk_attachments_lease_id"),
+        sa.PrimaryKeyConstraint("lease_id", "id", name="pk_attachments"),
+    )
+    op.create_index("ix_attachments_lease_id_until_us", "attachments", ["lease_id", "until_us"])
+
+
+def _create_awaited_versions() -> None:
+    op.create_table(
+        "awaited_versions",
+        sa.Column("lease_id", sa.String(), nullable=False),
+        sa.Column("producer_id", sa.String(), nullable=False),
+        sa.Column("version", sa.BigInteger(), nullable=False),
+        sa.ForeignKeyConstraint(["lease_id"], ["leases.id"], name="fk_awaited_versions_lease_id"),
+        sa.ForeignKeyConstraint(
+            ["producer_id"], ["producers.id"], name="fk_awaited_versions_producer_id"
+        ),
+        sa.PrimaryKeyConstraint("lease_id", "producer_id", "version", name="pk_awaited_versions"),
+    )
+    op.create_index("ix_awaited_versions_producer_id", "awaited_versions", ["producer_id"])
 
 
 def _create_latencies() -> None:

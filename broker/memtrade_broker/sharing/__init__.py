@@ -1,0 +1,1 @@
+"""Named leases that many workers use at once."""
