@@ -1,1 +1,161 @@
-fn main() {}
+//! A Redis-protocol server on leased memory. `memtrade gateway` checks the flags and starts it.
+
+mod client;
+mod config;
+mod event_loop;
+mod growth;
+mod keyspace;
+mod sizer;
+
+use std::error::Error;
+use std::io::{self, IsTerminal, Write};
+use std::net::{SocketAddr, TcpListener};
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use memtrade_cache::keyspace::Table;
+use memtrade_cache::{Cache, Options};
+use memtrade_commands::{Server, Settings};
+use memtrade_lease::{Broker, LeaseState};
+use memtrade_transport::Protection;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use socket2::{Domain, Socket, Type};
+
+use crate::config::Config;
+use crate::event_loop::EventLoop;
+use crate::keyspace::LeasedKeyspace;
+use crate::sizer::Sizer;
+
+/// Beyond any time in the market's queue, for the producers to come up.
+const FILL_TIMEOUT: Duration = Duration::from_secs(30);
+const SIGNAL_INTERVAL: Duration = Duration::from_millis(100);
+const CURVE_HALF_LIFE: Duration = Duration::from_secs(600);
+const LISTEN_BACKLOG: i32 = 4096;
+const USAGE: &str = "this program is started by `memtrade gateway`; run that";
+
+type Outcome<T> = Result<T, Box<dyn Error>>;
+
+fn main() -> ExitCode {
+    match read_config().and_then(serve) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            log("error", &error.to_string());
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// One line, whatever a broker put in the message. A closed standard error is no reason to stop.
+fn log(level: &str, message: &str) {
+    let _ = writeln!(io::stderr(), "{level}: {}", message.replace(char::is_control, " "));
+}
+
+fn read_config() -> Outcome<Config> {
+    if std::env::args_os().len() > 1 || io::stdin().is_terminal() {
+        return Err(USAGE.into());
+    }
+    Ok(serde_json::from_reader(io::stdin().lock()).map_err(|_| USAGE)?)
+}
+
+fn serve(config: Config) -> Outcome<()> {
+    let stop = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM].into_iter().chain(config.stops_on_hangup.then_some(SIGHUP)) {
+        signal_hook::flag::register(signal, stop.clone())?;
+    }
+    // Before the lease, so that a port in use costs nothing.
+    let listener = listen(config.address).map_err(|error| {
+        format!("cannot listen on {} ({error}); choose another --host or --port", config.address)
+    })?;
+    let options = Options {
+        protection: Protection::Encrypt,
+        timeout: Duration::try_from_secs_f64(config.timeout_seconds)?,
+        curve_half_life: CURVE_HALF_LIFE,
+        policy: config.policy.parse()?,
+        local_bytes: config.local_bytes,
+    };
+    let broker = Broker::new(&config.url, &config.token);
+    let table = Table::open(broker, config.lease.clone(), options)?;
+    let cache = table.cache().clone();
+    let outcome = serve_lease(&config, listener, table, &stop);
+    cache.close();
+    outcome
+}
+
+fn serve_lease(
+    config: &Config,
+    listener: TcpListener,
+    table: Table,
+    stop: &AtomicBool,
+) -> Outcome<()> {
+    let cache = table.cache().clone();
+    if !await_slabs(&cache, stop)? {
+        return Ok(());
+    }
+    let address = listener.local_addr()?;
+    let password = config.password.clone().map(String::into_bytes);
+    let server = Server::new(Settings { password, port: address.port() });
+    let keyspace = LeasedKeyspace::new(table, Sizer::start(cache.clone(), config)?, config);
+    let mut event_loop = EventLoop::new(listener, server, keyspace, config)?;
+    announce(config, address, &cache.pool().upkeep.lease().id)?;
+    while !stop.load(Relaxed) {
+        event_loop.run_for(SIGNAL_INTERVAL)?;
+        let lease = cache.pool().upkeep.lease();
+        if lease.end_reason.as_deref() == Some("released") {
+            return Err(format!("lease {} was released, so the gateway stops", lease.id).into());
+        }
+    }
+    Ok(())
+}
+
+fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    socket.set_nonblocking(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(LISTEN_BACKLOG)?;
+    Ok(socket.into())
+}
+
+/// False if a signal came first.
+fn await_slabs(cache: &Cache, stop: &AtomicBool) -> Outcome<bool> {
+    let mut deadline = Instant::now() + FILL_TIMEOUT;
+    while !cache.wait_until_filled(SIGNAL_INTERVAL) {
+        if stop.load(Relaxed) {
+            return Ok(false);
+        }
+        let standing = cache.pool().upkeep.standing();
+        match standing.lease_state {
+            LeaseState::Ended => {
+                return Err("the lease ended before it was filled; try a longer --queue".into());
+            }
+            LeaseState::Pending if standing.lease_error.is_none() => {
+                deadline = Instant::now() + FILL_TIMEOUT;
+            }
+            _ if Instant::now() < deadline => {}
+            _ => {
+                let cause = cache.pool().trouble().or(standing.lease_error);
+                return Err(format!(
+                    "the leased memory could not be reached in time ({}); \
+                     check that this machine can connect to the producers",
+                    cause.as_deref().unwrap_or("no producer acknowledged")
+                )
+                .into());
+            }
+        }
+    }
+    Ok(true)
+}
+
+fn announce(config: &Config, address: SocketAddr, lease_id: &str) -> io::Result<()> {
+    let url = format!("redis://{address}");
+    let line = if config.prints_json {
+        let (host, port) = (address.ip(), address.port());
+        serde_json::json!({ "host": host, "port": port, "url": url, "lease_id": lease_id })
+            .to_string()
+    } else {
+        format!("Ready at {url}, on lease {lease_id}. Ctrl-C releases it.")
+    };
+    writeln!(io::stdout(), "{line}")
+}

@@ -1,0 +1,196 @@
+"""`memtrade gateway`: checks the flags, then becomes the gateway's own executable."""
+
+import ipaddress
+import json
+import os
+import resource
+import shutil
+import signal
+import socket
+import sys
+import sysconfig
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from memtrade_cli import lease_options as options
+from memtrade_cli.amounts import format_slabs
+from memtrade_cli.connection import chosen_zone, connect
+from memtrade_cli.output import ConfigOption, JsonOption, TokenOption, UrlOption
+from memtrade_protocol import units
+from memtrade_protocol.errors import InvalidInput, MemtradeError
+from memtrade_protocol.models.common import MAX_SLABS
+
+EXECUTABLE = "memtrade-gateway"
+PASSWORD_VARIABLE = "MEMTRADE_GATEWAY_PASSWORD"
+# Well within what a client may send before it has logged in.
+MAX_PASSWORD_BYTES = 4096
+MAX_TIMEOUT_SECONDS = 60
+MIN_BUFFER_BYTES = 16 * units.MIB
+# For the connections to producers and to the broker.
+SPARE_DESCRIPTORS = 256
+
+app = typer.Typer()
+
+
+class Policy(StrEnum):
+    adaptive = "adaptive"
+    lru = "lru"
+    lfu = "lfu"
+    fifo = "fifo"
+
+
+def _option(metavar: str, help_text: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help_text)
+
+
+@app.command()
+def gateway(
+    size: Annotated[str, _option("SIZE", "The most to lease, such as 4GiB.", "--size")],
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 6379,
+    host: Annotated[str, _option("ADDRESS", "Any but loopback needs a password.")] = "127.0.0.1",
+    password: Annotated[
+        str | None, _option("TEXT", f"Default: {PASSWORD_VARIABLE}, which is safer than a flag.")
+    ] = None,
+    password_file: Annotated[Path | None, _option("FILE", "Read the password from here.")] = None,
+    min_size: Annotated[
+        str | None, _option("SIZE", "Always hold this much. Default: one slab per machine.")
+    ] = None,
+    policy: Annotated[Policy, typer.Option(help="What to evict when full.")] = Policy.adaptive,
+    local: Annotated[str, _option("SIZE", "Keep this much of the hottest data here too.")] = "0",
+    timeout: Annotated[str, _option("DURATION", "How long to wait for a producer.")] = "1s",
+    max_clients: Annotated[int, typer.Option(min=1, help="Refuse further connections.")] = 10_000,
+    max_buffers: Annotated[
+        str, _option("SIZE", "Local memory for all clients' waiting requests and replies.")
+    ] = "1GiB",
+    duration: options.DurationOption = "10m",
+    name: Annotated[str, typer.Option(help="A label for lists and bills.")] = "gateway",
+    zone: options.ZoneOption = None,
+    spread: options.SpreadOption = 1,
+    risk: options.RiskOption = None,
+    max_price: options.MaxPriceOption = None,
+    max_latency: options.MaxLatencyOption = None,
+    bandwidth: options.BandwidthOption = None,
+    weight: options.WeightOption = None,
+    queue: Annotated[str, _option("DURATION", "How long to wait for supply at the start.")] = "0s",
+    as_json: JsonOption = False,
+    url: UrlOption = None,
+    token: TokenOption = None,
+    config: ConfigOption = None,
+) -> None:
+    """Serve Redis clients from encrypted, leased memory, until interrupted.
+
+    The lease starts small, follows the data up to --size, and is released on exit.
+    """
+    secret = _choose_password(password, password_file)
+    largest = options.lease_request(
+        size,
+        duration,
+        name=name,
+        min_size=min_size,
+        zone=chosen_zone(zone, config),
+        spread=spread,
+        risk=risk,
+        max_price=max_price,
+        max_latency=max_latency,
+        bandwidth=bandwidth,
+        weight=weight,
+        queue_seconds=units.parse_duration(queue),
+    )
+    least_slabs = max(largest.spread, options.if_given(options.parse_slabs, min_size) or 1)
+    first = largest.model_copy(update={"slabs": least_slabs, "min_slabs": least_slabs})
+    settings = {
+        "lease": first.model_dump(mode="json", exclude_none=True),
+        "max_memory_bytes": largest.slabs * units.SLAB_BYTES,
+        "max_lease_slabs": MAX_SLABS,
+        "address": _listen_address(host, port, has_password=secret is not None),
+        "password": secret,
+        "policy": policy,
+        "local_bytes": _parse_local_size("--local", local, 0),
+        "timeout_seconds": _parse_timeout(timeout),
+        "max_clients": _allow_clients(max_clients),
+        "max_buffer_bytes": _parse_local_size("--max-buffers", max_buffers, MIN_BUFFER_BYTES),
+        "stops_on_hangup": signal.getsignal(signal.SIGHUP) != signal.SIG_IGN,
+        "prints_json": as_json,
+    }
+    with connect(url, token, config) as broker:
+        settings |= {"url": broker.url, "token": broker.token}
+    _become_gateway(settings)
+
+
+def _choose_password(given: str | None, file: Path | None) -> str | None:
+    if given is not None and file is not None:
+        raise InvalidInput("give --password or --password-file, not both")
+    if file is not None:
+        with file.open("rb") as opened:
+            content = opened.read(2 * MAX_PASSWORD_BYTES)
+        source, given = str(file), content.decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
+    elif given is not None:
+        source = "--password"
+    else:
+        source, given = PASSWORD_VARIABLE, os.environ.get(PASSWORD_VARIABLE)
+    if given is None:
+        return None
+    if not given:
+        raise InvalidInput(f"{source} is empty; give a password, or leave it out")
+    if not given.isprintable() or len(given.encode()) > MAX_PASSWORD_BYTES:
+        raise InvalidInput(
+            f"{source} must be one line of UTF-8 text, of at most {MAX_PASSWORD_BYTES} bytes"
+        )
+    return given
+
+
+def _listen_address(host: str, port: int, *, has_password: bool) -> str:
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise InvalidInput(f"--host {host!r} is not an address; try 127.0.0.1") from None
+    # IPv4 first, which is what most clients try for a name such as localhost.
+    address = ipaddress.ip_address(min(found, key=lambda one: one[0])[4][0])
+    if not (address.is_loopback or has_password):
+        raise InvalidInput(
+            f"other machines could reach {host}; set {PASSWORD_VARIABLE} or --password-file"
+        )
+    return f"[{address}]:{port}" if address.version == 6 else f"{address}:{port}"
+
+
+def _parse_local_size(flag: str, size: str, least_bytes: int) -> int:
+    if not least_bytes <= (size_bytes := units.parse_size(size)) <= MAX_SLABS * units.SLAB_BYTES:
+        least, most = units.format_size(least_bytes), format_slabs(MAX_SLABS)
+        raise InvalidInput(f"{flag} cannot be {size}; give {least} to {most}")
+    return size_bytes
+
+
+def _parse_timeout(timeout: str) -> float:
+    if not 0 < (seconds := units.parse_duration(timeout)) <= MAX_TIMEOUT_SECONDS:
+        raise InvalidInput(f"--timeout cannot be {timeout}; give 1ms to {MAX_TIMEOUT_SECONDS}s")
+    return seconds
+
+
+def _allow_clients(wanted: int) -> int:
+    """Raise the limit on open files to suit, and return how many clients it has room for."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    files = max(soft, min(wanted + SPARE_DESCRIPTORS, hard))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (files, hard))
+    return min(wanted, max(files - SPARE_DESCRIPTORS, files // 2))
+
+
+def _become_gateway(settings: dict[str, Any]) -> NoReturn:
+    """The settings go on standard input, and so the secrets stay out of `ps`."""
+    places = [
+        sysconfig.get_path("scripts"),
+        sysconfig.get_path("scripts", sysconfig.get_preferred_scheme("user")),
+        str(Path(sys.executable).parent),
+        *os.get_exec_path(),
+    ]
+    executable = shutil.which(EXECUTABLE, path=os.pathsep.join(places))
+    if executable is None:
+        raise MemtradeError(f"{EXECUTABLE} is not beside Python or on PATH; reinstall memtrade")
+    descriptor = os.memfd_create("settings", 0)
+    os.pwrite(descriptor, json.dumps(settings).encode(), 0)
+    os.dup2(descriptor, 0)
+    secrets = {PASSWORD_VARIABLE, "MEMTRADE_TOKEN"}
+    environment = {name: value for name, value in os.environ.items() if name not in secrets}
+    os.execve(executable, [executable], environment)

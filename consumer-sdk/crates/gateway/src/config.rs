@@ -1,0 +1,27 @@
+//! What `memtrade gateway` passes on standard input, where other users cannot read it.
+
+use std::net::SocketAddr;
+
+use serde::Deserialize;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    pub url: String,
+    pub token: String,
+    /// The request for the first lease, which is also the smallest.
+    pub lease: serde_json::Value,
+    pub max_memory_bytes: u64,
+    /// The broker's limit on one lease.
+    pub max_lease_slabs: usize,
+    pub address: SocketAddr,
+    pub password: Option<String>,
+    pub policy: String,
+    pub local_bytes: u64,
+    pub timeout_seconds: f64,
+    pub max_clients: usize,
+    pub max_buffer_bytes: usize,
+    /// False under `nohup`.
+    pub stops_on_hangup: bool,
+    pub prints_json: bool,
+}

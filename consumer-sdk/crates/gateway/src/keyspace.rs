@@ -1,0 +1,211 @@
+//! The commands' keyspace, on the cache. Values are fetched ahead of their commands, in batches.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use memtrade_cache::keyspace::{Batch, Table};
+use memtrade_commands::{Entry, Facts, Fault, Keyspace};
+use memtrade_wire::SLAB_BYTES;
+
+use crate::config::Config;
+use crate::growth::Growth;
+use crate::sizer::Sizer;
+
+/// One fetch is at most this large, unless it is a single value.
+pub const BATCH_BYTES: usize = 4 << 20;
+const BATCH_KEYS: usize = 4096;
+const UNREACHABLE: &str = "the producer that holds this value did not answer in time; try again";
+const NOT_STORED: &str = "not stored: no leased memory can be reached just now; try again";
+
+pub struct LeasedKeyspace {
+    pub growth: Growth,
+    table: Table,
+    sizer: Arc<Sizer>,
+    policy: String,
+    now_ms: u64,
+    /// The keys that the coming commands should read, in order, and how many have been fetched.
+    expected: Vec<Range<usize>>,
+    expected_bytes: Vec<u8>,
+    fetched_keys: usize,
+    batch: Batch,
+    /// A value that was not expected, or that changed after its batch was fetched.
+    single: Batch,
+    /// What the current command has read, and may read. This bounds its reply.
+    read_bytes: usize,
+    max_read_bytes: usize,
+}
+
+impl LeasedKeyspace {
+    pub fn new(mut table: Table, sizer: Arc<Sizer>, config: &Config) -> Self {
+        Self {
+            growth: Growth::new(table.cache().clone(), sizer.clone()),
+            now_ms: table.read_clock_ms(),
+            table,
+            sizer,
+            policy: config.policy.clone(),
+            expected: Vec::new(),
+            expected_bytes: Vec::new(),
+            fetched_keys: 0,
+            batch: Batch::default(),
+            single: Batch::default(),
+            read_bytes: 0,
+            max_read_bytes: config.max_buffer_bytes / 2,
+        }
+    }
+
+    pub fn expect(&mut self, key: &[u8]) {
+        let start = self.expected_bytes.len();
+        self.expected_bytes.extend_from_slice(key);
+        self.expected.push(start..self.expected_bytes.len());
+    }
+
+    pub fn start_batch(&mut self) {
+        self.growth.start_batch();
+        if !self.expected.is_empty() {
+            self.fetch_from(0);
+        }
+    }
+
+    pub fn start_command(&mut self) {
+        (self.now_ms, self.read_bytes) = (self.table.read_clock_ms(), 0);
+    }
+
+    pub fn end_batch(&mut self) {
+        self.expected.clear();
+        self.expected.shrink_to(BATCH_KEYS);
+        self.expected_bytes.clear();
+        self.expected_bytes.shrink_to(BATCH_BYTES);
+        (self.fetched_keys, self.batch, self.single) = Default::default();
+    }
+
+    fn expected_from(&self, first: usize) -> impl Iterator<Item = &[u8]> {
+        let places = self.expected[first..].iter().take(BATCH_KEYS);
+        places.map(|place| &self.expected_bytes[place.clone()])
+    }
+
+    fn fetch_from(&mut self, first: usize) {
+        self.batch = self.table.read(&self.expected_from(first).collect::<Vec<_>>(), BATCH_BYTES);
+        self.fetched_keys = first + self.batch.keys;
+    }
+
+    /// Fetches `key` along with those that are expected after it, if it is expected itself.
+    fn fetch(&mut self, key: &[u8]) {
+        let ahead = self.expected_from(self.fetched_keys).position(|expected| expected == key);
+        match ahead {
+            Some(skipped) => self.fetch_from(self.fetched_keys + skipped),
+            None => self.single = self.table.read(&[key], 0),
+        }
+    }
+
+    fn has_tried(&self, version: u64) -> bool {
+        self.batch.has_tried(version) || self.single.has_tried(version)
+    }
+}
+
+impl Keyspace for LeasedKeyspace {
+    fn now_ms(&self) -> u64 {
+        self.now_ms
+    }
+
+    fn get(&mut self, key: &[u8]) -> Result<Option<&[u8]>, Fault> {
+        // A value gets a new version when it is moved to another slab, so this can take a few turns.
+        let record = loop {
+            let Some(record) = self.table.record(key) else { return Ok(None) };
+            if self.read_bytes + record.length > self.max_read_bytes {
+                let reason = "the reply would be over half of the gateway's --max-buffers";
+                return Err(Fault::Refused(reason.into()));
+            }
+            if self.has_tried(record.version) {
+                break record;
+            }
+            self.fetch(key);
+        };
+        self.read_bytes += record.length;
+        let value = self.batch.value(record.version).or_else(|| self.single.value(record.version));
+        value.map(Some).ok_or_else(|| Fault::Unavailable(UNREACHABLE.into()))
+    }
+
+    fn entry(&mut self, key: &[u8]) -> Option<Entry> {
+        let record = self.table.record(key)?;
+        Some(Entry { length: record.length, expires_at_ms: record.expires_at_ms })
+    }
+
+    fn touch(&mut self, key: &[u8]) -> bool {
+        self.table.touch(key)
+    }
+
+    fn set(&mut self, key: &[u8], value: &[u8], expires_at_ms: Option<u64>) -> Result<(), Fault> {
+        self.growth.make_room(key, value);
+        match self.table.write(key, value, expires_at_ms) {
+            Ok(true) => Ok(()),
+            Ok(false) if self.table.cache().usable_slabs() == 0 => {
+                Err(Fault::Unavailable(NOT_STORED.into()))
+            }
+            Ok(false) => Err(Fault::NoRoom),
+            Err(error) => Err(Fault::Refused(error.to_string())),
+        }
+    }
+
+    fn set_expiry(&mut self, key: &[u8], expires_at_ms: Option<u64>) -> Result<(), Fault> {
+        self.table.set_expiry(key, expires_at_ms);
+        Ok(())
+    }
+
+    fn delete(&mut self, key: &[u8]) -> bool {
+        self.table.cache().delete(key).unwrap_or(false)
+    }
+
+    fn scan(&mut self, cursor: u64, count: usize, visit: &mut dyn FnMut(&[u8])) -> u64 {
+        self.table.scan(cursor, count, visit)
+    }
+
+    fn random_key(&mut self) -> Option<Vec<u8>> {
+        self.table.random_key()
+    }
+
+    fn count(&mut self) -> u64 {
+        self.table.count() as u64
+    }
+
+    fn clear(&mut self) {
+        // Its only error is a closed cache, which is empty.
+        let _ = self.table.cache().clear();
+    }
+
+    fn facts(&mut self) -> Facts {
+        let (cache, counts) = (self.table.cache(), self.table.counts());
+        let (usage, pool) = (cache.usage(), cache.pool());
+        let (lease, standing) = (pool.upkeep.lease(), pool.upkeep.standing());
+        let bytes = |slabs: usize| (slabs as u64 * u64::from(SLAB_BYTES)).to_string();
+        let broker = if standing.in_touch_since.is_some() { "up" } else { "down" };
+        Facts {
+            used_bytes: usage.used_bytes,
+            evicted_keys: counts.evictions,
+            expired_keys: counts.expirations,
+            policy: self.policy.clone(),
+            details: vec![
+                ("lease_id", lease.id.clone()),
+                ("lease_state", format!("{:?}", standing.lease_state).to_lowercase()),
+                ("leased_bytes", bytes(lease.slabs)),
+                ("usable_bytes", bytes(cache.usable_slabs())),
+                ("resize_refused", u8::from(self.sizer.is_refused()).to_string()),
+                ("broker_link_status", broker.into()),
+                ("producers", lease.grants.len().to_string()),
+                ("producer_timeouts", pool.traffic.timeouts.load(Relaxed).to_string()),
+                ("failed_writes", counts.failed_writes.to_string()),
+                ("lost_keys", counts.lost_entries.to_string()),
+                ("moved_keys", counts.moved_entries.to_string()),
+                ("integrity_failures", counts.integrity_failures.to_string()),
+            ],
+        }
+    }
+
+    fn max_memory_bytes(&self) -> u64 {
+        self.sizer.max_memory_bytes()
+    }
+
+    fn set_max_memory_bytes(&mut self, bytes: u64) -> Result<(), String> {
+        self.sizer.set_max_memory_bytes(bytes)
+    }
+}

@@ -1,0 +1,51 @@
+"""Runs a real `memtrade gateway` on a local market."""
+
+import json
+import os
+import select
+import subprocess
+import sys
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import redis
+
+from tests.support.commands import DEADLINE_SECONDS
+
+
+@dataclass(frozen=True)
+class Gateway:
+    process: subprocess.Popen
+    host: str
+    port: int
+    url: str
+    lease_id: str
+
+    def client(self, **options):
+        """A redis-py client that does not retry, so that a test sees each failure."""
+        defaults = {"socket_timeout": DEADLINE_SECONDS, "retry": None}
+        return redis.Redis(self.host, self.port, **defaults | options)
+
+
+@contextmanager
+def start_gateway(market, *flags, size="128MiB", variables=None):
+    """`with start_gateway(market, "--password", "secret") as gateway:` serves on a free port."""
+    command = [sys.executable, "-m", "memtrade_cli.tether", os.getpid(), "gateway", "--json"]
+    command += ["--size", size, "--port", 0, *flags]
+    environment = {"MEMTRADE_URL": market.url, "MEMTRADE_TOKEN": market.consumer_token}
+    with subprocess.Popen(
+        list(map(str, command)),
+        env=os.environ | environment | (variables or {}),
+        stdout=subprocess.PIPE,
+    ) as process:
+        try:
+            assert select.select([process.stdout], [], [], DEADLINE_SECONDS)[0], "it never started"
+            line = process.stdout.readline()
+            assert line, "the gateway exited; its error is on stderr"
+            yield Gateway(process, **json.loads(line))
+        finally:
+            process.terminate()
+            try:
+                process.wait(DEADLINE_SECONDS)
+            finally:
+                process.kill()
