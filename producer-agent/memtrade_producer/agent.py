@@ -15,6 +15,7 @@ from memtrade_producer.link import BrokerLink
 from memtrade_producer.settings import ProducerSettings
 from memtrade_producer.state import StateDirectory
 from memtrade_producer.store import StoreManager
+from memtrade_producer.stores.site import prepared_site
 from memtrade_producer.swap import managed_swap
 from memtrade_producer.waiting import Waiter
 from memtrade_protocol.client import BrokerClient
@@ -34,12 +35,14 @@ def run(settings: ProducerSettings, on_serving: Callable[[Producer], object]) ->
     with contextlib.ExitStack() as stack:
         state = stack.enter_context(StateDirectory(settings.state_dir))
         journal = stack.enter_context(Journal(state.path, settings.kernel_root))
+        # This may move the agent to another cgroup, so it comes before any child is started.
+        site = stack.enter_context(prepared_site(settings))
         # At boot, the agent may well start before the services do.
         plan = plan_harvest(settings, must_run=False)
         stack.enter_context(managed_swap(settings, journal))
         harvest = stack.enter_context(harvesting(settings, plan, journal, _log, waiter.wake))
         stack.enter_context(harvest.running())
-        store = StoreManager(settings, waiter.wake, harvest)
+        store = StoreManager(settings, waiter.wake, harvest, site)
         link = BrokerLink(broker, settings, state, store, on_serving)
         link.start()
         stack.callback(link.leave)
@@ -109,6 +112,8 @@ class _Agent:
             grants=len(held.grants),
             traffic_bytes_per_second=heartbeat.traffic_bytes_per_second,
             earned_nanousd=producer.earned_nanousd if producer else None,
+            kinds=heartbeat.kinds,
+            stores=held.stores,
             services=self._harvest.statuses,
         )
         if store.drain_deadline_seconds is not None:

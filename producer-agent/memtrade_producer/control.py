@@ -12,7 +12,9 @@ from pydantic import BaseModel, Field, ValidationError
 
 from memtrade_producer.harvest.reports import HarvesterStatus, ServiceStatus
 from memtrade_producer.settings import MAX_NOTICE_SECONDS
+from memtrade_producer.slabd import StoreStatus
 from memtrade_protocol.errors import MemtradeError
+from memtrade_protocol.models.common import Kind
 from memtrade_protocol.settings import describe
 
 SOCKET_NAME = "agent.sock"
@@ -50,6 +52,8 @@ class AgentStatus(BaseModel):
     grants: int
     traffic_bytes_per_second: int
     earned_nanousd: int | None
+    kinds: list[Kind]
+    stores: list[StoreStatus]
     services: list[ServiceStatus] = []
 
 

@@ -47,9 +47,10 @@ class Kernel:
         self._root = root
         self._proc = root / "proc"
 
-    def pools(self) -> list[Pool]:
-        """The machine, then our memory cgroup and each ancestor of it that can be seen."""
+    def pools(self, cgroup: Path | None = None) -> list[Pool]:
+        """The machine, then our memory cgroup (or this one) and each ancestor that can be seen."""
         kind, top, inside = self.hierarchy()
+        inside = PurePosixPath(cgroup.relative_to(top)) if cgroup else inside
         paths = [top / part for part in (inside, *inside.parents)]
         cgroups = [Pool(kind, path) for path in paths if os.access(path, os.X_OK)]
         return [Pool("machine", self._proc), *cgroups]

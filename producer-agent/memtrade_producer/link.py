@@ -173,7 +173,7 @@ class BrokerLink:
                 )
                 if self._session is not session:
                     return
-                self._store.assign(session.slabd, found.grants)
+                self._store.assign(session.slabd, found.grants, found.version)
                 if found.state == "draining" and self._store.drain_deadline_seconds is None:
                     log.info("the broker is draining this producer")
                     # Telling it back would cut short the notice that it has given.

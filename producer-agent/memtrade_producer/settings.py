@@ -9,6 +9,7 @@ from pydantic import Field, field_validator
 
 from memtrade_producer.addresses import split_address
 from memtrade_producer.harvest.settings import HarvestSettings
+from memtrade_producer.stores.settings import StoreSettings
 from memtrade_producer.swap.settings import SwapSettings
 from memtrade_protocol.models.common import MAX_AMOUNT_NANOUSD, Name
 from memtrade_protocol.units import SLAB_BYTES, Duration, Rate, Size, Usd, format_size
@@ -26,7 +27,7 @@ def _default_state_dir() -> Path:
     return Path(home, "memtrade/producer")
 
 
-class ProducerSettings(SwapSettings, HarvestSettings):
+class ProducerSettings(SwapSettings, HarvestSettings, StoreSettings):
     section: ClassVar[str | None] = "producer"
 
     lend: Annotated[Size, Field(le=MAX_BYTES)] | None = None

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from memtrade_producer.kernel import Pool
 from memtrade_protocol.errors import MemtradeError
@@ -28,12 +28,30 @@ class SlabdFailed(MemtradeError):
 
 
 class StoreStatus(BaseModel):
+    """The server of one `redis` grant."""
+
+    grant_id: str
+    pid: int | None = Field(description="None while it is being replaced.")
+    port: int
+    slabs: int
+    unreturned_slabs: int = Field(description="No longer leased, but still resident.")
+    resident_bytes: int
+    restarts: int
+
+
+class SlabdStatus(BaseModel):
     commands: int = 0
+    assignments_version: int = 0
     resident_bytes: int = 0
     traffic_bytes: int = 0
     pressure_slabs: int = 0
     swappable: bool = False
     grants: list[GrantStatus] = []
+    stores: list[StoreStatus] = []
+
+    @property
+    def unreturned_slabs(self) -> int:
+        return sum(store.unreturned_slabs for store in self.stores)
 
     @property
     def held_slabs(self) -> int:
@@ -84,6 +102,7 @@ class Slabd:
         bandwidth_bytes_per_second: int,
         watch: dict[str, Any],
         on_change: Callable[[], object] = lambda: None,
+        stores: dict[str, Any] | None = None,
     ) -> None:
         self._process = subprocess.Popen(
             [find_executable()], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env={}
@@ -94,14 +113,17 @@ class Slabd:
         os.set_blocking(self._commands.fileno(), False)
         self.pid = self._process.pid
         self.alive = True
-        self.status = StoreStatus()
+        self.status = SlabdStatus()
         self._on_change = on_change
         self._calling = threading.Lock()
         self._reported = threading.Condition()
         self._sent_commands = 0
         self._reader = threading.Thread(target=self._read, name="slabd", daemon=True)
         self._send(
-            listen=listen, bandwidth_bytes_per_second=bandwidth_bytes_per_second, watch=watch
+            listen=listen,
+            bandwidth_bytes_per_second=bandwidth_bytes_per_second,
+            watch=watch,
+            stores=stores,
         )
         self.address = self._await_address()
         self._reader.start()
@@ -116,19 +138,21 @@ class Slabd:
             raise SlabdFailed(f"{cause}; choose another --listen" if "listen" in cause else cause)
         raise SlabdFailed(f"{EXECUTABLE} did not start (status {self._process.returncode})")
 
-    def assign(self, grants: Sequence[Assignment], limit_slabs: int) -> StoreStatus:
+    def assign(
+        self, grants: Sequence[Assignment], limit_slabs: int, version: int = 0
+    ) -> SlabdStatus:
         """Serve exactly these grants, but refuse new slabs beyond `limit_slabs`."""
         listed = [grant.model_dump() for grant in grants]
-        return self._call("assign", grants=listed, limit_slabs=limit_slabs)
+        return self._call("assign", grants=listed, limit_slabs=limit_slabs, version=version)
 
-    def shrink(self, keep_slabs: int, notice_seconds: float) -> StoreStatus:
+    def shrink(self, keep_slabs: int, notice_seconds: float) -> SlabdStatus:
         """Hold at most `keep_slabs` once the notice has run out."""
         return self._call("shrink", keep_slabs=keep_slabs, notice_seconds=notice_seconds)
 
-    def watch(self, watch: dict[str, Any]) -> StoreStatus:
+    def watch(self, watch: dict[str, Any]) -> SlabdStatus:
         return self._call("watch", watch=watch)
 
-    def refresh(self) -> StoreStatus:
+    def refresh(self) -> SlabdStatus:
         return self._call("status")
 
     def stop(self) -> None:
@@ -148,7 +172,7 @@ class Slabd:
             while unsent and _is_ready(self._commands, select.POLLOUT):
                 unsent = unsent[os.write(self._commands.fileno(), unsent) :]
 
-    def _call(self, command: str, **arguments: object) -> StoreStatus:
+    def _call(self, command: str, **arguments: object) -> SlabdStatus:
         with self._calling:
             self._sent_commands += 1
             self._send(command=command, **arguments)
@@ -166,7 +190,7 @@ class Slabd:
     def _read(self) -> None:
         with contextlib.suppress(ValidationError):
             for line in self._reports:
-                status = StoreStatus.model_validate_json(line)
+                status = SlabdStatus.model_validate_json(line)
                 if "commands" not in status.model_fields_set:
                     break  # Its last words.
                 with self._reported:

@@ -1,4 +1,4 @@
-"""Keeps slabd within what the machine can lend. Nothing here waits for the broker."""
+"""Keeps slabd and its stores within what the machine can lend. Nothing here waits for the broker."""
 
 import logging
 import threading
@@ -9,11 +9,12 @@ from typing import Any
 
 from memtrade_producer.addresses import listen_address
 from memtrade_producer.harvest.loop import Harvest
-from memtrade_producer.kernel import CpuTimes, Kernel
+from memtrade_producer.kernel import CpuTimes, Kernel, Pool
 from memtrade_producer.settings import DEFAULT_PORT, ProducerSettings
-from memtrade_producer.slabd import Slabd, SlabdFailed, StoreStatus, watch_for
+from memtrade_producer.slabd import Slabd, SlabdFailed, SlabdStatus, watch_for
+from memtrade_producer.stores.site import Site
 from memtrade_producer.supply import Policy, Snapshot, Supply, next_supply
-from memtrade_protocol.models import Assignment, Heartbeat
+from memtrade_protocol.models import Assignment, GrantStatus, Heartbeat
 from memtrade_protocol.units import SLAB_BYTES, format_duration, slabs_for
 
 LOAD_WINDOW_SECONDS = 1.0
@@ -45,8 +46,13 @@ class StoreManager:
     """
 
     def __init__(
-        self, settings: ProducerSettings, wake: Callable[[], object], harvest: Harvest
+        self,
+        settings: ProducerSettings,
+        wake: Callable[[], object],
+        harvest: Harvest,
+        site: Site | None = None,
     ) -> None:
+        self._site = site
         self._harvest = harvest
         self._settings = settings
         self._wake = wake
@@ -58,9 +64,10 @@ class StoreManager:
         self.reclaimed_until_seconds = 0.0
         self._reclaimed_to_slabs = 0
         self._news: object = None
+        self._has_had_stores = False
 
         now = time.monotonic()
-        self._pools, self._pools_found_seconds = self._kernel.pools(), now
+        self._find_pools(now)
         self.snapshot = Snapshot(now, self._kernel.levels(self._pools))
         self._supply = next_supply(Supply(), self.snapshot, self._policy)
         self.load = Load(now, self._kernel.cpu_times())
@@ -70,8 +77,24 @@ class StoreManager:
 
     def _start(self, address: str) -> None:
         self._watch = self._wanted_watch()
-        self.slabd = Slabd(address, self._settings.bandwidth, self._watch, self._wake)
-        self._noted = StoreStatus()
+        stores = self._site.for_slabd() if self._site else None
+        self.slabd = Slabd(address, self._settings.bandwidth, self._watch, self._wake, stores)
+        self._noted = SlabdStatus()
+
+    def _find_pools(self, now: float) -> None:
+        self._slabd_pools = self._store_pools = self._kernel.pools()
+        if self._site and self._site.cgroup:
+            self._store_pools = self._kernel.pools(self._site.cgroup)
+        self._pools = list(dict.fromkeys(self._slabd_pools + self._store_pools))
+        self._pools_found_seconds = now
+
+    def _withheld_bytes(self, pool: Pool, status: SlabdStatus) -> int:
+        """What we occupy outside a pool would not become spare in it if we gave that back."""
+        store_bytes = sum(store.resident_bytes for store in status.stores)
+        outside_bytes = 0 if pool in self._store_pools else store_bytes
+        if pool not in self._slabd_pools:
+            outside_bytes = max(_slab_bytes(status) - store_bytes, 0)
+        return self._harvest.withheld_bytes(pool) + outside_bytes
 
     def _wanted_watch(self) -> dict[str, Any]:
         return watch_for(self._pools, self.headroom_bytes)
@@ -120,14 +143,14 @@ class StoreManager:
     def _measure(self) -> None:
         now = time.monotonic()
         if now - self._pools_found_seconds >= POOLS_KEPT_SECONDS:
-            self._pools, self._pools_found_seconds = self._kernel.pools(), now
+            self._find_pools(now)
         # Slabs fill or are freed between any two readings, which must not look like the owner's
         # growth. The larger of the figures on either side of the kernel's makes sure of that.
         before = self.slabd.refresh()
         levels = self._kernel.levels(self._pools)
         status = self.slabd.refresh() if before.held_slabs else before
         resident_bytes = max(_slab_bytes(before), _slab_bytes(status))
-        withheld_bytes = {pool: self._harvest.withheld_bytes(pool) for pool in levels}
+        withheld_bytes = {pool: self._withheld_bytes(pool, status) for pool in levels}
         self.snapshot = Snapshot(now, levels, resident_bytes, withheld_bytes)
         self._supply = next_supply(self._supply, self.snapshot, self._policy)
         self._note_pressure(status)
@@ -137,7 +160,7 @@ class StoreManager:
             self._watch = watch
             self.slabd.watch(watch)
 
-    def _note_pressure(self, status: StoreStatus) -> None:
+    def _note_pressure(self, status: SlabdStatus) -> None:
         """What slabd has just freed for the owner is not for sale."""
         if freed_slabs := status.pressure_slabs - self._noted.pressure_slabs:
             log.warning("memory is short: took back %d leased slabs without notice", freed_slabs)
@@ -154,21 +177,25 @@ class StoreManager:
             self.slabd.shrink(keep_slabs, notice_seconds)
 
     def _note_news(self) -> None:
+        status = self.slabd.status
         grants = [
-            (grant.grant_id, grant.slab_ids, [each.slab_id for each in grant.revocations])
-            for grant in self.slabd.status.grants
+            (it.grant_id, it.slab_ids, it.port, [each.slab_id for each in it.revocations])
+            for it in status.grants
         ]
-        news = (self.slabd.pid, self.lendable_slabs, grants)
+        # Only a store's fence is waited for, so other versions can go with the next heartbeat.
+        version = status.assignments_version if self._has_had_stores else 0
+        news = (self.slabd.pid, self._offered_slabs(status), version, grants)
         if news != self._news:
             self._news = news
             self.changed.set()
 
-    def assign(self, slabd: Slabd, grants: Sequence[Assignment]) -> None:
+    def assign(self, slabd: Slabd, grants: Sequence[Assignment], version: int) -> None:
         """Reconcile with the broker's list. `slabd` is the server that the list was made for."""
         with self._lock:
             if slabd is self.slabd:
                 self._note_pressure(slabd.status)
-                slabd.assign(grants, self.lendable_slabs)
+                self._has_had_stores |= any(grant.kind == "redis" for grant in grants)
+                slabd.assign(grants, self.lendable_slabs, version)
                 self._note_news()
 
     def reclaim(self, size_bytes: int, notice_seconds: float, for_seconds: float) -> None:
@@ -198,14 +225,33 @@ class StoreManager:
                 headroom_bytes=self.headroom_bytes,
                 floor_nanousd_per_gib_hour=self._settings.floor_price,
                 resident_bytes=_slab_bytes(status),
-                lendable_slabs=self.lendable_slabs,
+                lendable_slabs=self._offered_slabs(status),
                 cpu_idle=self.load.cpu_idle,
                 bandwidth_bytes_per_second=self._settings.bandwidth,
                 traffic_bytes_per_second=self.load.traffic_bytes_per_second,
-                grants=status.grants,
+                grants=self._served_grants(status),
+                kinds=["slabs", "redis"] if self._site else ["slabs"],
+                assignments_version=status.assignments_version,
             )
 
+    def _offered_slabs(self, status: SlabdStatus) -> int:
+        """What a shrinking store still occupies is not for sale, but costs nobody a slab."""
+        lendable_slabs = self.lendable_slabs
+        return max(lendable_slabs - status.unreturned_slabs, min(status.held_slabs, lendable_slabs))
 
-def _slab_bytes(status: StoreStatus) -> int:
+    def _served_grants(self, status: SlabdStatus) -> list[GrantStatus]:
+        """Listing a slab starts its meter, so a store's slabs wait until it has started."""
+        tls = self._site.tls if self._site else None
+        started = {"tls": tls is not None, "certificate": tls and tls.trusted_pem}
+        with_stores = {store.grant_id for store in status.stores}
+        return [
+            grant.model_copy(update=started if grant.port else {"slab_ids": []})
+            if grant.grant_id in with_stores
+            else grant
+            for grant in status.grants
+        ]
+
+
+def _slab_bytes(status: SlabdStatus) -> int:
     """slabd's buffers are resident too, but they are not for lending."""
-    return min(status.resident_bytes, status.held_slabs * SLAB_BYTES)
+    return min(status.resident_bytes, (status.held_slabs + status.unreturned_slabs) * SLAB_BYTES)

@@ -3,7 +3,10 @@
 //! A request passes whenever its bucket is not in debt, and may leave it in debt. So a request of
 //! any size passes at any rate, and the long-run rate is still exact.
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
 
 /// How much unused time a bucket saves up.
 const BURST_SECONDS: f64 = 0.1;
@@ -64,6 +67,37 @@ impl Allowance {
         }
         machine.tokens -= bytes as f64;
         None
+    }
+}
+
+/// The machine's cap, and the count of what has passed.
+pub struct Meter {
+    pub cap_bytes_per_second: u64,
+    bucket: Mutex<Bucket>,
+    traffic_bytes: AtomicU64,
+}
+
+impl Meter {
+    pub fn new(cap_bytes_per_second: u64) -> Self {
+        let bucket = Mutex::new(Bucket::new(cap_bytes_per_second, Instant::now()));
+        Self { cap_bytes_per_second, bucket, traffic_bytes: AtomicU64::new(0) }
+    }
+
+    /// Charges a grant for `bytes`, or says how long it must wait. A ping always passes.
+    pub fn throttle(&self, allowance: &Mutex<Allowance>, bytes: u64) -> Option<Duration> {
+        if bytes == 0 {
+            return None;
+        }
+        let now = Instant::now();
+        let wait = allowance.lock().spend(&mut self.bucket.lock(), bytes, now);
+        if wait.is_none() {
+            self.traffic_bytes.fetch_add(bytes, Ordering::Relaxed);
+        }
+        wait
+    }
+
+    pub fn traffic_bytes(&self) -> u64 {
+        self.traffic_bytes.load(Ordering::Relaxed)
     }
 }
 

@@ -135,8 +135,8 @@ impl<'a> Connection<'a> {
         let (reply_header, reply) = self.output[self.output_bytes..].split_at_mut(Header::BYTES);
         let read_bytes = if header.kind == Kind::Read { request.data_bytes } else { 0 };
         let cost_bytes = u64::from(header.body_bytes) + read_bytes as u64;
-        let (kind, count, length) = if let Some(wait) = self.store.throttle(self.grant, cost_bytes)
-        {
+        let wait = self.store.meter.throttle(&self.grant.allowance, cost_bytes);
+        let (kind, count, length) = if let Some(wait) = wait {
             let wait_us = u32::try_from(wait.as_micros() + 1).unwrap_or(u32::MAX);
             reply[..4].copy_from_slice(&wait_us.to_le_bytes());
             (Kind::Throttled, 0, 4)

@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::pressure::Watch;
+use crate::redis;
 use crate::store::Store;
 
 const LONGEST_DELAY_SECONDS: f64 = 366.0 * 86_400.0;
@@ -21,6 +22,8 @@ pub struct Config {
     pub listen: SocketAddr,
     pub bandwidth_bytes_per_second: u64,
     pub watch: Watch,
+    /// None if this machine cannot serve `redis` grants.
+    pub stores: Option<redis::Settings>,
 }
 
 #[derive(Serialize)]
@@ -37,6 +40,7 @@ pub enum Command {
     Assign {
         grants: Vec<Assignment>,
         limit_slabs: usize,
+        version: u64,
     },
     /// Hold at most `keep_slabs` once the notice has run out.
     Shrink {
@@ -60,6 +64,17 @@ pub struct Assignment {
     pub revocations: Vec<Revocation>,
     pub expires_in_seconds: f64,
     pub bandwidth_bytes_per_second: Option<u64>,
+    pub kind: Kind,
+    pub key_prefixes: Option<Vec<String>>,
+}
+
+#[derive(Deserialize, Clone, Copy, PartialEq, Eq)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    Slabs,
+    Redis,
+    #[serde(other)]
+    Unknown,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -73,6 +88,9 @@ pub struct Revocation {
 pub struct Status {
     /// How many commands this status reflects.
     pub commands: u64,
+    /// The newest list of grants that is wholly in force.
+    pub assignments_version: u64,
+    /// Our own and the stores'.
     pub resident_bytes: u64,
     pub traffic_bytes: u64,
     /// How many slabs the watchdog has ever freed because memory was short.
@@ -80,6 +98,18 @@ pub struct Status {
     /// Some slab could not be kept out of swap.
     pub swappable: bool,
     pub grants: Vec<GrantStatus>,
+    pub stores: Vec<StoreStatus>,
+}
+
+#[derive(Serialize)]
+pub struct StoreStatus {
+    pub grant_id: String,
+    pub pid: Option<u32>,
+    pub port: u16,
+    pub slabs: usize,
+    pub unreturned_slabs: u64,
+    pub resident_bytes: u64,
+    pub restarts: u64,
 }
 
 #[derive(Serialize)]
@@ -87,6 +117,8 @@ pub struct GrantStatus {
     pub grant_id: String,
     pub slab_ids: Vec<u32>,
     pub revocations: Vec<Revocation>,
+    /// Set once its store has started.
+    pub port: Option<u16>,
 }
 
 pub fn after(now: Instant, seconds: f64) -> Instant {

@@ -20,7 +20,7 @@ const MAX_STRANGERS: usize = 128;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 /// A consumer that reads none of its replies for this long is dropped.
 const SEND_TIMEOUT: Duration = Duration::from_secs(30);
-const STACK_BYTES: usize = 256 << 10;
+pub const STACK_BYTES: usize = 256 << 10;
 
 /// The connections that have not proved anything yet, oldest first.
 #[derive(Default)]
@@ -126,7 +126,7 @@ fn receive<const N: usize>(mut stream: &TcpStream, deadline: Instant) -> io::Res
     Ok(bytes)
 }
 
-fn tune(stream: &TcpStream) -> io::Result<()> {
+pub fn tune(stream: &TcpStream) -> io::Result<()> {
     let options = [
         // A consumer whose machine vanished frees its connections within a minute.
         (libc::SOL_SOCKET, libc::SO_KEEPALIVE, 1),

@@ -2,6 +2,7 @@
 //!
 //! Each consumer connection has a thread of its own. One more thread, the [`watchdog`], enforces
 //! deadlines and gives memory back, whether or not the agent or the broker is there to ask.
+//! A [`redis`] grant's slabs are in the same books, but a store of its own holds their memory.
 
 mod bandwidth;
 mod connection;
@@ -11,6 +12,7 @@ mod listener;
 mod mapping;
 mod pressure;
 mod process;
+mod redis;
 mod share;
 mod store;
 mod tenancy;
@@ -22,6 +24,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::thread;
 
+use bandwidth::Meter;
 use control::{Config, Startup};
 use store::Store;
 
@@ -48,9 +51,12 @@ fn run() -> io::Result<()> {
     let socket = TcpListener::bind(config.listen).map_err(|error| {
         io::Error::new(error.kind(), format!("cannot listen on {}: {error}", config.listen))
     })?;
+    let meter = Arc::new(Meter::new(config.bandwidth_bytes_per_second));
+    let site = config.stores.map(|settings| redis::Site::new(settings, config.listen.ip(), &meter));
+    let site = site.transpose()?.map(Arc::new);
     control::send(&Startup::Listening(socket.local_addr()?))?;
 
-    let store = Arc::new(Store::new(config.bandwidth_bytes_per_second));
+    let store = Arc::new(Store::new(meter, site));
     spawn("listener", &store, move |store| listener::run(&socket, store))?;
     spawn("watchdog", &store, move |store| watchdog::run(store, config.watch))?;
     spawn("reporter", &store, |store| control::report(store))?;

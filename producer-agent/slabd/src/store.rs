@@ -2,15 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
+use memtrade_wire::SLAB_BYTES;
 use parking_lot::{Condvar, Mutex};
 
-use crate::bandwidth::{Bucket, assured_rates};
+use crate::bandwidth::{Meter, assured_rates};
 use crate::control::{Assignment, Command, Status, after};
 use crate::grant::Grant;
 use crate::pressure::{Need, Watch};
+use crate::redis::Site;
 use crate::tenancy::Tenancy;
 use crate::{process, share};
 
@@ -22,9 +23,7 @@ const STALL_DIVISOR: usize = 8;
 pub struct Store {
     books: Mutex<Books>,
     changed: Condvar,
-    cap_bytes_per_second: u64,
-    machine_bucket: Mutex<Bucket>,
-    traffic_bytes: AtomicU64,
+    pub meter: Arc<Meter>,
 }
 
 #[derive(Default)]
@@ -32,6 +31,9 @@ struct Books {
     tenancies: BTreeMap<String, Tenancy>,
     /// Ended grants, each with its next slab id.
     ended: VecDeque<(String, u64)>,
+    site: Option<Arc<Site>>,
+    assigned_version: u64,
+    version_in_force: u64,
     new_watch: Option<Watch>,
     commands: u64,
     pressure_slabs: u64,
@@ -39,14 +41,9 @@ struct Books {
 }
 
 impl Store {
-    pub fn new(cap_bytes_per_second: u64) -> Self {
-        Self {
-            books: Mutex::default(),
-            changed: Condvar::new(),
-            cap_bytes_per_second,
-            machine_bucket: Mutex::new(Bucket::new(cap_bytes_per_second, Instant::now())),
-            traffic_bytes: AtomicU64::new(0),
-        }
+    pub fn new(meter: Arc<Meter>, site: Option<Arc<Site>>) -> Self {
+        let books = Mutex::new(Books { site, ..Books::default() });
+        Self { books, changed: Condvar::new(), meter }
     }
 
     pub fn grant(&self, grant_id: &str) -> Option<Arc<Grant>> {
@@ -61,29 +58,21 @@ impl Store {
         self.books.lock().new_watch.take()
     }
 
-    /// Charges the grant for `bytes`, or says how long it must wait. A ping always passes.
-    pub fn throttle(&self, grant: &Grant, bytes: u64) -> Option<Duration> {
-        if bytes == 0 {
-            return None;
-        }
-        let now = Instant::now();
-        let wait = grant.allowance.lock().spend(&mut self.machine_bucket.lock(), bytes, now);
-        if wait.is_none() {
-            self.traffic_bytes.fetch_add(bytes, Ordering::Relaxed);
-        }
-        wait
+    pub fn resident_bytes(&self) -> u64 {
+        self.books.lock().resident_bytes()
     }
 
     pub fn apply(&self, command: Command, now: Instant) {
         let mut books = self.books.lock();
         match command {
-            Command::Assign { grants, limit_slabs } => {
+            Command::Assign { grants, limit_slabs, version } => {
+                books.assigned_version = version;
                 books.assign(&grants, limit_slabs, now);
-                books.share_bandwidth(self.cap_bytes_per_second, now);
+                books.share_bandwidth(self.meter.cap_bytes_per_second, now);
             }
             Command::Shrink { keep_slabs, notice_seconds } => {
                 let excess = books.slabs().count().saturating_sub(keep_slabs);
-                books.revoke_while(after(now, notice_seconds), now, |taken| taken < excess);
+                books.revoke_while(after(now, notice_seconds), now, |_, taken| taken < excess);
             }
             Command::Watch { watch } => books.new_watch = Some(watch),
             Command::Status => {}
@@ -103,12 +92,20 @@ impl Store {
     /// Frees slabs at once. An untouched slab frees nothing, so progress is measured.
     pub fn relieve(&self, need: Need, now: Instant) {
         let mut books = self.books.lock();
-        let resident_bytes = process::resident_bytes();
+        let resident_bytes = books.resident_bytes();
         let (least_slabs, goal_bytes) = match need {
             Need::Bytes(bytes) => (1, resident_bytes.saturating_sub(bytes)),
             Need::Stalled => (books.slabs().count().div_ceil(STALL_DIVISOR), u64::MAX),
         };
-        let more = |taken| taken < least_slabs || process::resident_bytes() > goal_bytes;
+        // What a store should have given back already goes before anything that is leased.
+        books.tenancies.values().for_each(Tenancy::fit_store_now);
+        let least_slabs = if books.resident_bytes() + u64::from(SLAB_BYTES) / 2 < resident_bytes {
+            0
+        } else {
+            least_slabs
+        };
+        let more =
+            |books: &Books, taken| taken < least_slabs || books.resident_bytes() > goal_bytes;
         books.pressure_slabs += books.revoke_while(now, now, more) as u64;
         self.report(&mut books);
     }
@@ -123,19 +120,29 @@ impl Store {
         let mut books = self.books.lock();
         self.changed.wait_while(&mut books, |books| !books.unreported);
         books.unreported = false;
+        if books.tenancies.values().all(Tenancy::is_in_force) {
+            books.version_in_force = books.assigned_version;
+        }
         let now = Instant::now();
         Status {
             commands: books.commands,
-            resident_bytes: process::resident_bytes(),
-            traffic_bytes: self.traffic_bytes.load(Ordering::Relaxed),
+            assignments_version: books.version_in_force,
+            resident_bytes: books.resident_bytes(),
+            traffic_bytes: self.meter.traffic_bytes(),
             pressure_slabs: books.pressure_slabs,
             swappable: books.tenancies.values().any(|tenancy| tenancy.swappable),
-            grants: books.tenancies.iter().filter_map(|(id, each)| each.status(id, now)).collect(),
+            grants: books.tenancies.values().filter_map(|each| each.status(now)).collect(),
+            stores: books.tenancies.values().filter_map(Tenancy::store_status).collect(),
         }
     }
 }
 
 impl Books {
+    fn resident_bytes(&self) -> u64 {
+        let stores = self.tenancies.values().filter_map(Tenancy::store_status);
+        process::resident_bytes() + stores.map(|store| store.resident_bytes).sum::<u64>()
+    }
+
     /// Each slab's grant, id and deadline.
     fn slabs(&self) -> impl Iterator<Item = (&String, u32, Option<Instant>)> {
         self.tenancies.iter().flat_map(|(grant_id, tenancy)| {
@@ -164,7 +171,7 @@ impl Books {
         let mut room_slabs = limit_slabs.saturating_sub(staying);
         for assignment in assignments {
             if let Some(tenancy) = self.tenancies.get_mut(&assignment.grant_id) {
-                tenancy.grow_to(assignment, &mut room_slabs, now);
+                tenancy.grow_to(assignment, self.site.as_ref(), &mut room_slabs, now);
             }
         }
     }
@@ -192,7 +199,7 @@ impl Books {
         &mut self,
         deadline: Instant,
         now: Instant,
-        more: impl Fn(usize) -> bool,
+        more: impl Fn(&Self, usize) -> bool,
     ) -> usize {
         let mut leaving = Vec::new();
         let mut by_account: BTreeMap<&str, Vec<(u32, String)>> = BTreeMap::new();
@@ -213,7 +220,7 @@ impl Books {
 
         let mut taken = 0;
         for (slab_id, grant_id) in leaving.into_iter().map(|(_, slab)| slab).chain(staying) {
-            if !more(taken) {
+            if !more(self, taken) {
                 break;
             }
             if let Some(tenancy) = self.tenancies.get_mut(&grant_id) {

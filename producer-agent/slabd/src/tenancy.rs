@@ -4,14 +4,22 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::control::{Assignment, GrantStatus, Revocation, after};
+use crate::control::{Assignment, GrantStatus, Kind, Revocation, StoreStatus, after};
 use crate::grant::Grant;
 use crate::mapping::Mapping;
+use crate::redis::{Server, Site};
 
 /// Consumers ping several times a second, so by then every live one has heard.
 const NOTICE_KEPT: Duration = Duration::from_secs(30);
+/// A store starts to shrink this long before a deadline, and keeps its data until then.
+const SHRINK_LEAD: Duration = Duration::from_secs(60);
 
 pub struct Tenancy {
+    grant_id: String,
+    kind: Kind,
+    /// A `redis` grant has one for as long as it has slabs.
+    server: Option<Server>,
+    last_port: Option<u16>,
     pub grant: Arc<Grant>,
     pub account_id: String,
     pub reserved_bytes_per_second: Option<u64>,
@@ -29,6 +37,10 @@ pub struct Tenancy {
 impl Tenancy {
     pub fn new(assignment: &Assignment, next_slab_id: u64, now: Instant) -> Self {
         Self {
+            grant_id: assignment.grant_id.clone(),
+            kind: assignment.kind,
+            server: None,
+            last_port: None,
             grant: Arc::new(Grant::new(assignment.secret.clone(), now)),
             account_id: assignment.account_id.clone(),
             reserved_bytes_per_second: None,
@@ -44,7 +56,9 @@ impl Tenancy {
     pub fn trim_to(&mut self, assignment: &Assignment, now: Instant) {
         self.reserved_bytes_per_second = assignment.bandwidth_bytes_per_second;
         self.expires_at = Some(after(now, assignment.expires_in_seconds));
-        self.grant.open();
+        if self.kind == Kind::Slabs {
+            self.grant.open();
+        }
         let listed: BTreeSet<u32> = assignment.slab_ids.iter().copied().collect();
         for (slab_id, deadline) in self.slabs.clone() {
             if listed.contains(&slab_id) {
@@ -60,7 +74,13 @@ impl Tenancy {
     }
 
     /// Maps the assignment's new slabs while `room_slabs` lasts, and refuses the rest.
-    pub fn grow_to(&mut self, assignment: &Assignment, room_slabs: &mut usize, now: Instant) {
+    pub fn grow_to(
+        &mut self,
+        assignment: &Assignment,
+        site: Option<&Arc<Site>>,
+        room_slabs: &mut usize,
+        now: Instant,
+    ) {
         let first_new_id = self.next_slab_id;
         for &slab_id in &assignment.slab_ids {
             if self.slabs.contains_key(&slab_id) || self.gone.contains_key(&slab_id) {
@@ -68,18 +88,61 @@ impl Tenancy {
             }
             self.next_slab_id = self.next_slab_id.max(u64::from(slab_id) + 1);
             let allowed = u64::from(slab_id) >= first_new_id && *room_slabs > 0;
-            if let Some(Ok(slab)) = allowed.then(Mapping::slab) {
-                self.swappable |= !slab.lock();
-                self.grant.add_slab(slab_id, slab);
+            if allowed && self.provide(slab_id, site) {
                 self.slabs.insert(slab_id, None);
                 *room_slabs -= 1;
             } else {
                 self.gone.insert(slab_id, now);
             }
         }
+        if let Some(server) = &self.server {
+            server.allow_keys(assignment.key_prefixes.as_deref());
+        }
         for revocation in &assignment.revocations {
             self.revoke(revocation.slab_id, after(now, revocation.in_seconds), now);
         }
+    }
+
+    /// Finds the memory for one more slab, if it can.
+    fn provide(&mut self, slab_id: u32, site: Option<&Arc<Site>>) -> bool {
+        match (self.kind, site) {
+            (Kind::Slabs, _) => {
+                let Ok(slab) = Mapping::slab() else { return false };
+                self.swappable |= !slab.lock();
+                self.grant.add_slab(slab_id, slab);
+                true
+            }
+            (Kind::Redis, Some(site)) if self.server.is_none() => {
+                self.server = Server::open(site, &self.grant_id, &self.grant, self.last_port)
+                    .inspect(|server| self.last_port = Some(server.port()))
+                    .inspect_err(|error| {
+                        eprintln!("grant {} gets no store: {error}", self.grant_id)
+                    })
+                    .ok();
+                self.server.is_some()
+            }
+            _ => self.server.is_some(),
+        }
+    }
+
+    /// Gives the store the size of the slabs, or ends it if there are none.
+    fn resize_store(&mut self, now: Instant) {
+        if self.slabs.is_empty() {
+            self.server = None;
+        }
+        let Some(server) = &self.server else { return };
+        let stays = |deadline: &&Option<Instant>| deadline.is_none_or(|at| at > now + SHRINK_LEAD);
+        let staying = self.slabs.values().filter(stays).count();
+        // A store that is about to end altogether gains nothing by evicting first.
+        server.resize(self.slabs.len(), if staying > 0 { staying } else { self.slabs.len() });
+    }
+
+    pub fn fit_store_now(&self) {
+        self.server.iter().for_each(Server::fit_now);
+    }
+
+    pub fn is_in_force(&self) -> bool {
+        self.server.as_ref().is_none_or(Server::is_in_force)
     }
 
     /// Frees the slab by `deadline`. A notice can be shortened but never lengthened.
@@ -92,6 +155,8 @@ impl Tenancy {
             self.gone.insert(slab_id, now);
             self.grant.announce(slab_id, now);
             self.grant.free_slab(slab_id);
+            self.resize_store(now);
+            self.fit_store_now();
         } else if current.is_none_or(|current| deadline + ECHO < current) {
             *current = Some(deadline);
             self.grant.announce(slab_id, deadline);
@@ -105,19 +170,22 @@ impl Tenancy {
             self.expires_at = None;
             self.grant.close();
         }
-        let is_due = |deadline: &Option<Instant>| expired || deadline.is_some_and(|at| at <= now);
+        let is_over = expired || self.server.as_ref().is_some_and(Server::has_failed);
+        let is_due = |deadline: &Option<Instant>| is_over || deadline.is_some_and(|at| at <= now);
         let due: Vec<u32> =
             self.slabs.iter().filter(|(_, at)| is_due(at)).map(|(&id, _)| id).collect();
         for &slab_id in &due {
             self.revoke(slab_id, now, now);
         }
         self.grant.forget_notices(now, NOTICE_KEPT);
-        expired || !due.is_empty()
+        self.resize_store(now);
+        let has_news = self.server.as_ref().is_some_and(|server| server.enforce_limit(now));
+        expired || !due.is_empty() || has_news
     }
 
     /// None for an expired grant: running out is no revocation. If it turns out to have been
     /// renewed, its slabs are reported as gone then.
-    pub fn status(&self, grant_id: &str, now: Instant) -> Option<GrantStatus> {
+    pub fn status(&self, now: Instant) -> Option<GrantStatus> {
         self.expires_at?;
         let leaving = self.slabs.iter().filter_map(|(&slab_id, deadline)| {
             let in_seconds = (*deadline)?.duration_since(now).as_secs_f64();
@@ -128,9 +196,24 @@ impl Tenancy {
             in_seconds: -now.duration_since(at).as_secs_f64(),
         });
         Some(GrantStatus {
-            grant_id: grant_id.to_owned(),
+            grant_id: self.grant_id.clone(),
             slab_ids: self.slabs.keys().copied().collect(),
+            port: self.server.as_ref().filter(|server| server.has_served()).map(Server::port),
             revocations: leaving.chain(gone).collect(),
+        })
+    }
+
+    pub fn store_status(&self) -> Option<StoreStatus> {
+        let server = self.server.as_ref()?;
+        let usage = server.usage();
+        Some(StoreStatus {
+            grant_id: self.grant_id.clone(),
+            pid: usage.pid,
+            port: server.port(),
+            slabs: self.slabs.len(),
+            unreturned_slabs: usage.unreturned_slabs,
+            resident_bytes: usage.anonymous_bytes,
+            restarts: usage.restarts,
         })
     }
 }

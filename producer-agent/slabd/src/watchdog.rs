@@ -4,7 +4,6 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use crate::pressure::{Need, Watch};
-use crate::process;
 use crate::store::Store;
 
 const SHORTEST_PAUSE_SECONDS: f64 = 0.01;
@@ -21,7 +20,7 @@ pub fn run(store: &Store, mut watch: Watch) {
         watch = store.take_new_watch().unwrap_or(watch);
         let mut pause_seconds = LONGEST_PAUSE_SECONDS;
         if store.has_slabs() {
-            let reading = watch.read(process::resident_bytes(), now);
+            let reading = watch.read(store.resident_bytes(), now);
             // The kernel's counters lag, so the very same shortfall may not show our answer yet.
             let is_stale = |need| answered.is_some_and(|(last, at)| last == need && now < at + LAG);
             if let Some(need) = reading.need.filter(|&need| !is_stale(need)) {

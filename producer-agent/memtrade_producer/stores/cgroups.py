@@ -1,0 +1,66 @@
+"""Finds the cgroup subtree that has been delegated to the agent, and readies it for stores."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from memtrade_producer.kernel import Kernel, read_text
+from memtrade_protocol.errors import InvalidInput
+
+AGENT_CGROUP = "agent"
+# systemd 251 and later put these on the cgroup of a unit with `Delegate=`.
+DELEGATION_MARKS = ("user.delegate", "trusted.delegate")
+
+
+def find_subtree(kernel: Kernel, setting: Path | None) -> Path | None:
+    """Only reads. `setting` is a directory, or a path below the hierarchy's mount."""
+    kind, top, inside = kernel.hierarchy()
+    if setting is None:
+        # `DelegateSubgroup=` starts a unit one level down. Further up is someone else's subtree.
+        ours = [top / path for path in (inside, inside.parent)] if kind == "cgroup_v2" else []
+        units = [path for path in ours if path.suffix in (".service", ".scope")][:1]
+        return next((path for path in units if _is_marked(path) and not _fault(path)), None)
+    subtree = setting if setting.is_relative_to(top) else top / str(setting).lstrip("/")
+    if fault := _fault(subtree):
+        raise InvalidInput(f"{subtree} {fault}; delegate it, or choose another --store-cgroup")
+    return subtree
+
+
+def prepare(subtree: Path) -> None:
+    """A cgroup cannot both hold processes and limit its children, so the agent steps down."""
+    remove_leftovers(subtree)
+    try:
+        members = read_text(subtree / "cgroup.procs").split()
+        if str(os.getpid()) in members:
+            (subtree / AGENT_CGROUP).mkdir(exist_ok=True)
+            for pid in members:
+                with contextlib.suppress(ProcessLookupError):
+                    (subtree / AGENT_CGROUP / "cgroup.procs").write_text(pid)
+        (subtree / "cgroup.subtree_control").write_text("+memory")
+    except OSError as error:
+        raise InvalidInput(
+            f"cannot limit memory below {subtree} ({error.strerror}); "
+            "give --store-cgroup a cgroup that holds no other processes"
+        ) from error
+
+
+def remove_leftovers(subtree: Path) -> None:
+    """The kernel refuses for a cgroup that is in use, such as another agent's."""
+    for path in subtree.glob("store-[0-9]*-[0-9]*"):
+        with contextlib.suppress(OSError):
+            path.rmdir()
+
+
+def _is_marked(path: Path) -> bool:
+    for mark in DELEGATION_MARKS:
+        with contextlib.suppress(OSError):
+            return os.getxattr(path, mark) == b"1"
+    return False
+
+
+def _fault(path: Path) -> str | None:
+    if "memory" not in read_text(path / "cgroup.controllers").split():
+        return "is not a version 2 cgroup with the memory controller"
+    if not os.access(path, os.W_OK):
+        return "cannot be written by this user"
+    return None

@@ -1,0 +1,91 @@
+"""Gathers what slabd needs to start stores. The other end is slabd/src/redis/site.rs."""
+
+import contextlib
+import logging
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from memtrade_producer.addresses import split_address
+from memtrade_producer.kernel import Kernel
+from memtrade_producer.settings import DEFAULT_PORT, ProducerSettings
+from memtrade_producer.stores import cgroups
+from memtrade_producer.stores.program import NoServer, Program, find_program
+from memtrade_producer.stores.settings import MAX_PORT, parse_ports
+
+if TYPE_CHECKING:
+    from memtrade_producer.stores.tls import Tls
+
+DEFAULT_PORT_COUNT = 128
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Site:
+    program: Program
+    directory: Path
+    ports: tuple[int, int] | None
+    cgroup: Path | None
+    tls: "Tls | None"
+    grace_seconds: float
+
+    def for_slabd(self) -> dict[str, Any]:
+        return {
+            "executable": str(self.program.path),
+            "identity": self.program.identity,
+            "directory": str(self.directory),
+            "cgroup": self.cgroup and str(self.cgroup),
+            "ports": self.ports,
+            "tls": self.tls and {"chain_pem": self.tls.chain_pem, "key_pem": self.tls.key_pem},
+            "grace_seconds": self.grace_seconds,
+        }
+
+
+def find_site(settings: ProducerSettings) -> Site:
+    """Changes nothing. Raises NoServer if this machine can offer only `slabs`."""
+    tls = None
+    if settings.store_tls_certificate:
+        from memtrade_producer.stores.tls import load_tls  # Most agents are spared its memory.
+
+        tls = load_tls(
+            settings.store_tls_certificate, settings.store_tls_key, settings.store_tls_ca
+        )
+    return Site(
+        program=find_program(settings),
+        directory=settings.state_dir / "stores",
+        ports=_ports(settings),
+        cgroup=cgroups.find_subtree(Kernel(settings.kernel_root), settings.store_cgroup),
+        tls=tls,
+        grace_seconds=settings.store_grace,
+    )
+
+
+@contextlib.contextmanager
+def prepared_site(settings: ProducerSettings) -> Iterator[Site | None]:
+    """The caller holds the state directory's lock, so what lies there is a dead agent's."""
+    try:
+        site = find_site(settings)
+    except NoServer as error:
+        log.info("offering only slabs, and no redis leases: %s", error)
+        site = None
+    if site:
+        shutil.rmtree(site.directory, ignore_errors=True)
+        if site.cgroup:
+            cgroups.prepare(site.cgroup)
+        log.info("redis leases will run %s", site.program)
+    try:
+        yield site
+    finally:
+        if site and site.cgroup:
+            cgroups.remove_leftovers(site.cgroup)
+
+
+def _ports(settings: ProducerSettings) -> tuple[int, int] | None:
+    if settings.store_ports:
+        return parse_ports(settings.store_ports)
+    port = split_address(settings.listen)[1]
+    port = DEFAULT_PORT if port is None else port
+    return (port + 1, min(port + DEFAULT_PORT_COUNT, MAX_PORT)) if 0 < port < MAX_PORT else None

@@ -1,0 +1,188 @@
+//! The thread that starts one store and makes it follow its grant. It is the only one that ever
+//! waits for the store to answer.
+
+use std::io;
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use memtrade_wire::handshake::random_bytes;
+
+use super::admin::{self, Admin};
+use super::cgroup::Cgroup;
+use super::launch::{Directory, Process, Socket};
+use super::sizing::{self, Governor};
+use super::{Shared, Site, State};
+
+const START_TIMEOUT: Duration = Duration::from_secs(30);
+const START_ATTEMPTS: u32 = 3;
+/// Keeps a store that dies as soon as it has started from costing the owner a core.
+const SHORTEST_LIFE: Duration = Duration::from_millis(500);
+const TICK: Duration = Duration::from_millis(100);
+const CGROUP_TICK: Duration = Duration::from_secs(1);
+
+pub struct Keeper {
+    site: Arc<Site>,
+    shared: Arc<Shared>,
+    grant_id: String,
+    password: String,
+    name: String,
+    cgroup: Option<Cgroup>,
+}
+
+impl Keeper {
+    pub fn new(site: &Arc<Site>, shared: Arc<Shared>, grant_id: &str, password: String) -> Self {
+        let name = site.new_name();
+        let cgroup = site.settings.cgroup.as_ref().map(|parent| Cgroup(parent.join(&name)));
+        Self { site: Arc::clone(site), shared, grant_id: grant_id.into(), password, name, cgroup }
+    }
+
+    pub fn run(self) {
+        let mut failures = 0;
+        self.shared.changed.wait_while(&mut self.shared.state.lock(), |state| {
+            state.target_bytes == 0 && !state.ended
+        });
+        loop {
+            let began = Instant::now();
+            let (error, had_started) = match self.start() {
+                Ok((admin, governor)) => (self.steer(admin, governor).err(), true),
+                Err(error) => (Some(error), false),
+            };
+            let mut state = self.shared.state.lock();
+            if state.ended {
+                state.end_process();
+                return;
+            }
+            let cause = match (state.process.as_mut().map(Process::is_running), error) {
+                (None, _) if had_started => "it was over its size".to_owned(),
+                (Some(true) | None, Some(error)) => error.to_string(),
+                _ => "it died".to_owned(),
+            };
+            state.end_process();
+            failures = if had_started { 0 } else { failures + 1 };
+            state.restarts += u64::from(had_started);
+            state.ended = failures >= START_ATTEMPTS;
+            let outcome = if state.ended { "is given up" } else { "starts again, empty" };
+            drop(state);
+            eprintln!("the store of grant {} {outcome}: {cause}", self.grant_id);
+            if failures >= START_ATTEMPTS {
+                return;
+            }
+            thread::sleep(SHORTEST_LIFE.saturating_sub(began.elapsed()));
+        }
+    }
+
+    /// Looks at the state, unless the process has been ended or has died.
+    fn while_running<T>(&self, look: impl FnOnce(&mut State) -> T) -> io::Result<T> {
+        let mut state = self.shared.state.lock();
+        if state.ended || !state.process.as_mut().is_some_and(Process::is_running) {
+            return Err(io::Error::other("it was ended"));
+        }
+        Ok(look(&mut state))
+    }
+
+    fn start(&self) -> io::Result<(Admin, Governor)> {
+        if self.shared.state.lock().ended {
+            return Err(io::Error::other("it was ended"));
+        }
+        let directory = Directory::create(&self.site.settings, &self.name)?;
+        let mut process = Process::spawn(&self.site.settings, &directory)?;
+        let (size_bytes, allowed_bytes) = {
+            let state = self.shared.state.lock();
+            (state.target_bytes, state.allowed_bytes)
+        };
+        self.confine(process.pid(), allowed_bytes)?;
+        let admin_password = hex::encode(random_bytes::<32>());
+        process.configure(&admin::config(&admin_password, size_bytes))?;
+        self.shared.state.lock().process = Some(process);
+
+        let (socket, mut admin) = self.await_socket(&directory, &admin_password)?;
+        drop(directory);
+        self.admit(&mut admin, Some(socket))?;
+        Ok((admin, Governor::new(size_bytes)))
+    }
+
+    fn await_socket(&self, directory: &Directory, password: &str) -> io::Result<(Socket, Admin)> {
+        let deadline = Instant::now() + START_TIMEOUT;
+        loop {
+            self.while_running(|_| ())?;
+            match directory.socket().and_then(|socket| Ok((socket.connect()?, socket))) {
+                Ok((stream, socket)) => return Ok((socket, Admin::log_in(stream, password)?)),
+                Err(error) if Instant::now() >= deadline => return Err(error),
+                Err(_) => thread::sleep(Duration::from_millis(5)),
+            }
+        }
+    }
+
+    /// Puts the grant's keys in force, and only then lets the relays have a new `socket`.
+    fn admit(&self, admin: &mut Admin, socket: Option<Socket>) -> io::Result<()> {
+        let key_prefixes = self.while_running(|state| state.key_prefixes.clone())?;
+        admin.admit(&self.password, key_prefixes.as_deref())?;
+        self.while_running(|state| {
+            state.in_force = state.key_prefixes == key_prefixes;
+            (state.has_served, state.has_news) = (true, true);
+            if let (Some(process), Some(socket)) = (&mut state.process, socket) {
+                process.socket = Some(Arc::new(socket));
+            }
+            self.shared.changed.notify_all();
+        })
+    }
+
+    /// `allowed_bytes` falls only after resident memory has, so this never kills by itself.
+    fn confine(&self, pid: u32, allowed_bytes: u64) -> io::Result<()> {
+        let Some(cgroup) = &self.cgroup else { return Ok(()) };
+        cgroup.reconcile(pid, sizing::ceiling(allowed_bytes)).map_err(|error| {
+            io::Error::other(format!("cannot set up {}: {error}", cgroup.0.display()))
+        })
+    }
+
+    /// Returns when the process is no more, or should be no more.
+    fn steer(&self, mut admin: Admin, mut governor: Governor) -> io::Result<()> {
+        let mut confined_at = Instant::now();
+        loop {
+            let seen = self.while_running(|state| {
+                let process = state.process.as_ref()?;
+                let sizes = (state.target_bytes, state.allowed_bytes, process.memory().total_bytes);
+                Some((process.pid(), state.in_force, sizes))
+            })?;
+            let Some((pid, in_force, (target_bytes, allowed_bytes, resident_bytes))) = seen else {
+                return Ok(());
+            };
+            if !in_force {
+                self.admit(&mut admin, None)?;
+            }
+            // A store that has grown needs room in its cgroup before it may fill that.
+            if target_bytes != governor.size_bytes || confined_at.elapsed() >= CGROUP_TICK {
+                self.confine(pid, allowed_bytes)?;
+                confined_at = Instant::now();
+            }
+            govern(&mut admin, &mut governor, target_bytes, resident_bytes)?;
+            let mut state = self.shared.state.lock();
+            if state.in_force && state.target_bytes == target_bytes {
+                self.shared.changed.wait_for(&mut state, TICK);
+            }
+        }
+    }
+}
+
+fn govern(
+    admin: &mut Admin,
+    governor: &mut Governor,
+    target_bytes: u64,
+    resident_bytes: u64,
+) -> io::Result<()> {
+    let (sizes, was_squeezing) =
+        ((governor.size_bytes, governor.data_bytes), governor.is_squeezing());
+    if target_bytes != governor.size_bytes {
+        *governor = Governor::new(target_bytes);
+    }
+    governor.observe(resident_bytes, Instant::now());
+    if (governor.size_bytes, governor.data_bytes) != sizes {
+        admin.resize(governor.size_bytes, governor.data_bytes)?;
+    }
+    // Defragmenting spends the owner's CPU, so it runs only while it is needed.
+    if governor.is_squeezing() != was_squeezing {
+        admin.defragment(governor.is_squeezing())?;
+    }
+    if governor.is_squeezing() { admin.purge() } else { Ok(()) }
+}

@@ -1,0 +1,181 @@
+//! The store of a `redis` grant: a real Valkey or Redis process, behind a port of ours.
+//!
+//! The process listens on no network. Consumers reach it through a [`door`], whose [`relay`]s
+//! hold them to their bandwidth. A [`keeper`] thread starts it, steers its size and its ACL, and
+//! replaces it if it dies. Ending it takes none of those, so nothing can hold that up.
+
+mod admin;
+mod cgroup;
+mod channel;
+mod door;
+mod keeper;
+mod launch;
+mod relay;
+mod site;
+mod sizing;
+
+use std::io;
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use memtrade_wire::SLAB_BYTES;
+use parking_lot::{Condvar, Mutex};
+
+pub use site::{Settings, Site};
+
+use crate::grant::Grant;
+use door::Door;
+use launch::Process;
+
+pub struct Server {
+    shared: Arc<Shared>,
+    door: Arc<Door>,
+    site: Arc<Site>,
+}
+
+/// What a server, its keeper and its relays all see.
+struct Shared {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    /// What resident memory must stay within.
+    limit_bytes: u64,
+    /// What the keeper aims for. It is lower than the limit ahead of a deadline.
+    target_bytes: u64,
+    /// The limit that resident memory was last seen within, which lags when the limit is lowered.
+    allowed_bytes: u64,
+    over_since: Option<Instant>,
+    key_prefixes: Option<Vec<String>>,
+    process: Option<Process>,
+    /// The process has the current `key_prefixes`.
+    in_force: bool,
+    has_served: bool,
+    restarts: u64,
+    /// For good: the server was dropped, or its process will not start.
+    ended: bool,
+    has_news: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Usage {
+    pub pid: Option<u32>,
+    /// Without the program's own file, which the kernel counts as cache.
+    pub anonymous_bytes: u64,
+    /// Slabs that the grant has given up and the process still occupies.
+    pub unreturned_slabs: u64,
+    pub restarts: u64,
+}
+
+impl Server {
+    /// Listens at once, on `port` if it is free. The process starts once it has been given a size.
+    pub fn open(
+        site: &Arc<Site>,
+        grant_id: &str,
+        grant: &Arc<Grant>,
+        port: Option<u16>,
+    ) -> io::Result<Self> {
+        let shared = Arc::new(Shared { state: Mutex::default(), changed: Condvar::new() });
+        let door = Door::open(site, port, grant, &shared)?;
+        let server = Self { shared: Arc::clone(&shared), door, site: Arc::clone(site) };
+        let keeper = keeper::Keeper::new(site, shared, grant_id, hex::encode(&grant.secret));
+        thread::Builder::new().name("keeper".into()).spawn(move || keeper.run())?;
+        Ok(server)
+    }
+
+    pub fn port(&self) -> u16 {
+        self.door.port
+    }
+
+    pub fn allow_keys(&self, key_prefixes: Option<&[String]>) {
+        let mut state = self.shared.state.lock();
+        if state.key_prefixes.as_deref() != key_prefixes {
+            state.key_prefixes = key_prefixes.map(<[String]>::to_vec);
+            state.in_force = false;
+            self.shared.changed.notify_all();
+        }
+    }
+
+    pub fn resize(&self, limit_slabs: usize, target_slabs: usize) {
+        let bytes = |slabs| slabs as u64 * u64::from(SLAB_BYTES);
+        let sizes = (bytes(limit_slabs), bytes(target_slabs));
+        let mut state = self.shared.state.lock();
+        if (state.limit_bytes, state.target_bytes) != sizes {
+            (state.limit_bytes, state.target_bytes) = sizes;
+            state.allowed_bytes = state.allowed_bytes.max(state.limit_bytes);
+            self.shared.changed.notify_all();
+        }
+    }
+
+    /// Ends the process if it is over its limit now. The keeper then starts an empty one.
+    pub fn fit_now(&self) {
+        self.fit(Duration::ZERO, Instant::now());
+    }
+
+    /// Like [`Self::fit_now`], but allows time to shrink. Says whether the agent should hear news.
+    pub fn enforce_limit(&self, now: Instant) -> bool {
+        self.fit(self.site.grace, now);
+        std::mem::take(&mut self.shared.state.lock().has_news)
+    }
+
+    fn fit(&self, grace: Duration, now: Instant) {
+        let mut state = self.shared.state.lock();
+        let resident_bytes = state.process.as_ref().map_or(0, |it| it.memory().total_bytes);
+        if resident_bytes > state.limit_bytes {
+            let since = *state.over_since.get_or_insert(now);
+            if now < since + grace && resident_bytes <= sizing::ceiling(state.allowed_bytes) {
+                return;
+            }
+            state.end_process();
+            self.shared.changed.notify_all();
+        }
+        state.has_news |= state.allowed_bytes > state.limit_bytes;
+        (state.allowed_bytes, state.over_since) = (state.limit_bytes, None);
+    }
+
+    pub fn has_served(&self) -> bool {
+        self.shared.state.lock().has_served
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.shared.state.lock().ended
+    }
+
+    pub fn is_in_force(&self) -> bool {
+        self.shared.state.lock().in_force
+    }
+
+    pub fn usage(&self) -> Usage {
+        let state = self.shared.state.lock();
+        let memory = state.process.as_ref().map(Process::memory).unwrap_or_default();
+        let excess_bytes =
+            memory.total_bytes.min(state.allowed_bytes).saturating_sub(state.limit_bytes);
+        Usage {
+            pid: state.process.as_ref().map(Process::pid),
+            anonymous_bytes: memory.anonymous_bytes,
+            unreturned_slabs: excess_bytes.div_ceil(SLAB_BYTES.into()),
+            restarts: state.restarts,
+        }
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.door.close();
+        let mut state = self.shared.state.lock();
+        state.ended = true;
+        state.end_process();
+        self.shared.changed.notify_all();
+    }
+}
+
+impl State {
+    /// Returns once the process's memory is free.
+    fn end_process(&mut self) {
+        self.has_news |= self.process.take().is_some();
+        self.in_force = false;
+    }
+}
