@@ -25,6 +25,7 @@ __all__ = [
     "Advice",
     "AsyncCache",
     "AsyncClient",
+    "AsyncSharedCache",
     "BrokerError",
     "BrokerUnavailable",
     "Cache",
@@ -38,6 +39,8 @@ __all__ = [
     "MissRatioCurve",
     "NoCapacity",
     "NotFound",
+    "SharedCache",
+    "SharedCacheStats",
     "Unauthorized",
 ]
 
@@ -48,17 +51,23 @@ if TYPE_CHECKING:
     from memtrade._client import Client
     from memtrade._curve import MissRatioCurve
     from memtrade._purchasing import Advice
+    from memtrade._shared.async_cache import AsyncSharedCache
+    from memtrade._shared.cache import SharedCache
+    from memtrade._shared.stats import SharedCacheStats
     from memtrade._stats import CacheStats
 else:
-    # httpx, pydantic and asyncio are slow to import, so they wait until a class is asked for.
+    # httpx, pydantic, asyncio and redis are slow to import, so they wait for a class's first use.
     _MODULE_BY_NAME = {
         "Advice": "_purchasing",
         "AsyncCache": "_async_cache",
         "AsyncClient": "_async_client",
+        "AsyncSharedCache": "_shared.async_cache",
         "Cache": "_cache",
         "CacheStats": "_stats",
         "Client": "_client",
         "MissRatioCurve": "_curve",
+        "SharedCache": "_shared.cache",
+        "SharedCacheStats": "_shared.stats",
     }
 
     def __getattr__(name: str) -> type:

@@ -1,20 +1,25 @@
 """A consumer's connection to a market, for asyncio."""
 
 import asyncio
-from collections.abc import Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future
-from typing import Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
-from memtrade._async_cache import AsyncCache
-from memtrade._cache import Cache
+from memtrade._async_cache import AsyncCache, AsyncCalls
 from memtrade._client import Client
 from memtrade._options import DEFAULT_DURATION, CacheOptions, Duration, LeaseOptions, Size
+from memtrade._shared.plan import DEFAULT_LINGER, SharedCacheOptions
 from memtrade._workers import Workers
 from memtrade_protocol import models
+
+if TYPE_CHECKING:
+    from memtrade._shared.async_cache import AsyncSharedCache
 
 BROKER_WORKERS = 4
 # An open can wait in the market's queue for hours, so opens have workers of their own.
 OPEN_WORKERS = 16
+
+Opened = TypeVar("Opened", bound=AsyncCalls)
 
 
 class AsyncClient:
@@ -35,14 +40,39 @@ class AsyncClient:
 
     def cache(
         self, size: Size, duration: Duration = DEFAULT_DURATION, **options: Unpack[CacheOptions]
-    ) -> "OpeningCache":
+    ) -> "OpeningCache[AsyncCache]":
         """As `Client.cache`. Await the result, or enter it with `async with`."""
-        return OpeningCache(self._open(size, duration, options))
+        return OpeningCache(
+            self._open(lambda: AsyncCache(self._client.cache(size, duration, **options)))
+        )
 
-    async def _open(self, size: Size, duration: Duration, options: CacheOptions) -> AsyncCache:
-        opening = self._openers.submit(self._client.cache, size, duration, **options)
+    def shared_cache(
+        self,
+        name: str,
+        size: Size,
+        duration: Duration = DEFAULT_DURATION,
+        *,
+        secret: str | bytes,
+        linger: Duration = DEFAULT_LINGER,
+        **options: Unpack[SharedCacheOptions],
+    ) -> "OpeningCache[AsyncSharedCache]":
+        """As `Client.shared_cache`. Await the result, or enter it with `async with`."""
+
+        def attach() -> "AsyncSharedCache":
+            from memtrade._shared.async_cache import AsyncSharedCache  # Slow, so not on the loop.
+
+            return AsyncSharedCache(
+                self._client.shared_cache(
+                    name, size, duration, secret=secret, linger=linger, **options
+                )
+            )
+
+        return OpeningCache(self._open(attach))
+
+    async def _open(self, open_cache: Callable[[], Opened]) -> Opened:
+        opening = self._openers.submit(open_cache)
         try:
-            return AsyncCache(await asyncio.wrap_future(opening))
+            return await asyncio.wrap_future(opening)
         except asyncio.CancelledError:
             if not opening.cancel():
                 self._openers.submit(_close_when_open, opening)
@@ -89,13 +119,13 @@ class AsyncClient:
         return f"<AsyncClient {self.url}>"
 
 
-class OpeningCache(Coroutine[Any, Any, AsyncCache]):
+class OpeningCache(Coroutine[Any, Any, Opened]):
     """A coroutine, so that it can be made a task, which is also a context manager."""
 
-    def __init__(self, opening: Coroutine[Any, Any, AsyncCache]) -> None:
+    def __init__(self, opening: Coroutine[Any, Any, Opened]) -> None:
         self._opening = opening
 
-    def __await__(self) -> Generator[Any, None, AsyncCache]:
+    def __await__(self) -> Generator[Any, None, Opened]:
         return self._opening.__await__()
 
     def send(self, value: Any) -> Any:
@@ -107,7 +137,7 @@ class OpeningCache(Coroutine[Any, Any, AsyncCache]):
     def close(self) -> None:
         self._opening.close()
 
-    async def __aenter__(self) -> AsyncCache:
+    async def __aenter__(self) -> Opened:
         self._cache = await self._opening
         return self._cache
 
@@ -115,6 +145,6 @@ class OpeningCache(Coroutine[Any, Any, AsyncCache]):
         await self._cache.close()
 
 
-def _close_when_open(opening: Future[Cache]) -> None:
+def _close_when_open(opening: Future[Opened]) -> None:
     if opening.exception() is None:
-        opening.result().close()
+        opening.result()._cache.close()

@@ -29,14 +29,25 @@ def observe(
 ) -> tuple[Situation, models.Lease]:
     curve, stats = MissRatioCurve(**core.curve()), core.stats()
     lease = broker.lease(core.lease_id)
+    value_bytes = stats["payload_bytes"] / max(stats["entries"], 1)
+    return situation(curve, value_bytes, lease, broker, request, goal), lease
 
+
+def situation(
+    curve: MissRatioCurve,
+    value_bytes: float,
+    lease: models.Lease,
+    broker: BrokerClient,
+    request: models.LeaseCreate,
+    goal: Goal,
+) -> Situation:
     def quote(slabs: int) -> models.Quote:
         # Of more slabs for this lease, which already has its spread and its bandwidth.
         more = {"slabs": slabs, "min_slabs": 1, "spread": 1, "zone": lease.zone}
         unbound = {"bandwidth_bytes_per_second": None, "max_price_nanousd_per_gib_hour": None}
         return broker.quote(request.model_copy(update=more | unbound))
 
-    terms, value_bytes = quote(1), stats["payload_bytes"] / max(stats["entries"], 1)
+    terms = quote(1)
     now = Situation(
         curve=curve,
         slabs=lease.slabs,
@@ -49,7 +60,7 @@ def observe(
         obtainable = lease.granted_slabs + quote(wanted_slabs - lease.granted_slabs).available_slabs
         if obtainable < wanted_slabs:
             now = dataclasses.replace(now, obtainable_slabs=obtainable)
-    return now, lease
+    return now
 
 
 class Buyer:

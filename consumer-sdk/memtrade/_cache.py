@@ -174,11 +174,13 @@ class Cache:
         *,
         key: Callable[..., object] | None = None,
         serializer: Serializer | None = None,
+        name: str | None = None,
     ) -> Memoizer:
         """A decorator that caches the results of a function or a coroutine function.
 
         `key` takes the function's arguments and returns what identifies a call. `serializer` has
-        `dumps` and `loads`, as `json` does; the default is `pickle`.
+        `dumps` and `loads`, as `json` does; the default is `pickle`. Functions that are given the
+        same `name` share their results.
 
         >>> @cache.memoize(ttl="5m")
         ... def profile(user_id): ...
@@ -186,7 +188,7 @@ class Cache:
         """
         if callable(ttl):
             raise TypeError("write @cache.memoize() with its parentheses")
-        return Memoizer(self, self._signer, ttl_seconds(ttl), key, serializer)
+        return Memoizer(self, self._signer, ttl_seconds(ttl), key, serializer, name)
 
     @property
     def lease_id(self) -> str:

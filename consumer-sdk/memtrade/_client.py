@@ -1,7 +1,7 @@
 """A consumer's connection to a market."""
 
 import weakref
-from typing import Self, Unpack
+from typing import TYPE_CHECKING, Self, TypeVar, Unpack
 
 from memtrade._cache import Cache
 from memtrade._handle import Handle
@@ -14,10 +14,16 @@ from memtrade._options import (
     lease_request,
     plan_cache,
 )
+from memtrade._shared.plan import DEFAULT_LINGER, SharedCacheOptions, plan_shared_cache
 from memtrade_protocol import models
 from memtrade_protocol.client import BrokerClient
 from memtrade_protocol.errors import MemtradeError
 from memtrade_protocol.settings import Settings
+
+if TYPE_CHECKING:
+    from memtrade._shared.cache import SharedCache
+
+Opened = TypeVar("Opened", bound="Cache | SharedCache")
 
 
 class Client:
@@ -33,7 +39,8 @@ class Client:
         self._zone = Settings.load().zone
         self._broker = BrokerClient(url, token)
         # Weak, so that a cache which the program drops is released at once.
-        self._caches: weakref.WeakValueDictionary[int, Cache] = weakref.WeakValueDictionary()
+        self._caches: weakref.WeakValueDictionary[int, Cache | SharedCache]
+        self._caches = weakref.WeakValueDictionary()
         self._closed = False
         weakref.finalize(self, self._broker.close)
 
@@ -55,7 +62,29 @@ class Client:
         `bandwidth`, `weights`, `risk`, `queue`.
         """
         plan = plan_cache(size, duration, options, self._zone)
-        cache = Cache(Handle(self.url, self._open_broker().token, plan))
+        return self._keep(Cache(Handle(self.url, self._open_broker().token, plan)))
+
+    def shared_cache(
+        self,
+        name: str,
+        size: Size,
+        duration: Duration = DEFAULT_DURATION,
+        *,
+        secret: str | bytes,
+        linger: Duration = DEFAULT_LINGER,
+        **options: Unpack[SharedCacheOptions],
+    ) -> "SharedCache":
+        """Attach to the account's shared cache of this name, leasing `size` if there is none.
+
+        Workers with the same `secret` see the same entries. The lease ends when it is released, or
+        when no worker has been attached for `linger`. `timeout` and placement are as for `cache`.
+        """
+        from memtrade._shared.cache import SharedCache  # redis-py is slow to import.
+
+        plan = plan_shared_cache(name, size, duration, secret, linger, options, self._zone)
+        return self._keep(SharedCache(self.url, self._open_broker().token, plan)._open())
+
+    def _keep(self, cache: Opened) -> Opened:
         self._caches[id(cache)] = cache
         if self._closed:  # By another thread, while this one waited for its lease.
             cache.close()

@@ -5,10 +5,13 @@ import functools
 import hmac
 import inspect
 import itertools
+import logging
 import os
 import pickle
+import sys
 import weakref
 from collections.abc import Callable, Coroutine
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, overload
 
 from memtrade._call_digest import digest
@@ -16,6 +19,7 @@ from memtrade_protocol.errors import InvalidInput
 
 if TYPE_CHECKING:
     from memtrade._cache import Cache
+    from memtrade._shared.cache import SharedCache
 
 TAG_BYTES = 32
 MAX_NAME_CHARACTERS = 100
@@ -24,6 +28,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result", covariant=True)
 Removed = TypeVar("Removed", covariant=True)
 
+logger = logging.getLogger("memtrade")
 _MISSING = object()
 _serials: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 _next_serial = itertools.count(1)
@@ -47,12 +52,12 @@ class Memoized(Protocol[Arguments, Result, Removed]):
 class Signer:
     """Marks results as the decorator's own.
 
-    The cache's seal proves only that this process stored a value. It may have done so with a
+    The cache's seal proves only that this program stored a value. It may have done so with a
     plain `set`, of a key and bytes that came from a stranger, and those must never be unpickled.
     """
 
-    def __init__(self) -> None:
-        self._secret = os.urandom(32)
+    def __init__(self, secret: bytes | None = None) -> None:
+        self._secret = secret or os.urandom(32)
 
     def sign(self, key: str, data: bytes) -> bytes:
         return self._tag(key, data) + data
@@ -68,11 +73,14 @@ class Signer:
 class Memoizer:
     def __init__(
         self,
-        cache: "Cache",
+        cache: "Cache | SharedCache",
         signer: Signer,
         ttl_seconds: float | None,
         identify: Callable[..., object] | None,
         serializer: Serializer | None,
+        name: str | None,
+        *,
+        is_shared: bool = False,
     ) -> None:
         self._serializer: Serializer = serializer or pickle
         if cache.protection == "none" and self._serializer.loads is pickle.loads:
@@ -86,6 +94,8 @@ class Memoizer:
         self._signer = signer
         self._ttl_seconds = ttl_seconds
         self._identify = identify
+        self._name = name
+        self._is_shared = is_shared
 
     @overload
     def __call__(  # type: ignore[overload-overlap]
@@ -112,7 +122,7 @@ class Memoizer:
                 self._store(key, self._serializer.dumps(result))
             return result
 
-        def invalidate(*args: Any, **kwargs: Any) -> bool:
+        def invalidate(*args: Any, **kwargs: Any) -> bool | None:
             return self._cache.delete(key_of(*args, **kwargs))
 
         return call, invalidate
@@ -134,15 +144,15 @@ class Memoizer:
                     await dispatcher.store([(key, signed)], self._ttl_seconds, None)
             return result
 
-        async def invalidate(*args: Any, **kwargs: Any) -> bool:
-            return await dispatcher.delete([key_of(*args, **kwargs)]) == 1
+        async def invalidate(*args: Any, **kwargs: Any) -> bool | None:
+            removed = await dispatcher.delete([key_of(*args, **kwargs)])
+            return None if removed is None else removed == 1
 
         return call, invalidate
 
     def _key_maker(self, function: Callable[..., Any]) -> Callable[..., str]:
-        name = getattr(function, "__qualname__", type(function).__name__)[:MAX_NAME_CHARACTERS]
-        # Closures and lambdas share their names, so a name alone does not identify a function.
-        scope = [_serial(part) for part in (function, self._serializer, self._identify)]
+        name = (self._name or _qualified_name(function))[:MAX_NAME_CHARACTERS]
+        scope = self._scope(function)
         signature = _signature(function)
 
         def key_of(*args: Any, **kwargs: Any) -> str:
@@ -160,12 +170,39 @@ class Memoizer:
 
         return key_of
 
+    def _scope(self, function: Callable[..., Any]) -> object:
+        """What keeps this function's results apart from all others."""
+        parts = (self._serializer.loads, self._identify)
+        helpers = [(getattr(part, "__module__", None), _qualified_name(part)) for part in parts]
+        if self._name is not None:
+            return self._name, helpers[0]
+        if not self._is_shared:
+            # Closures and lambdas share their names, so a name does not identify a function.
+            return [_serial(part) for part in (function, self._serializer, self._identify)]
+        if path := _import_path(function):
+            return path, helpers[0], helpers[1][1]
+        logger.warning(
+            "%s has no name that other workers know it by, so they do not share its results; "
+            "give memoize a name=",
+            _qualified_name(function),
+        )
+        return os.urandom(16)
+
     def _load(self, key: str) -> Any:
         return self._decode(key, self._cache.get(key))
 
     def _decode(self, key: str, stored: bytes | None) -> Any:
         data = None if stored is None else self._signer.verify(key, stored)
-        return _MISSING if data is None else self._serializer.loads(data)
+        if data is None:
+            return _MISSING
+        try:
+            return self._serializer.loads(data)
+        except Exception as error:
+            if not self._is_shared:
+                raise
+            # Results outlive the code that stored them, and its classes may be gone.
+            logger.warning("cannot load the cached result %s: %r", key, error)
+            return _MISSING
 
     def _sign(self, key: str, data: bytes | str) -> bytes:
         return self._signer.sign(key, data.encode() if isinstance(data, str) else data)
@@ -174,6 +211,24 @@ class Memoizer:
         signed = self._sign(key, data)
         with contextlib.suppress(InvalidInput):  # A result too large to cache is still a result.
             self._cache.set(key, signed, self._ttl_seconds)
+
+
+def _qualified_name(thing: object) -> str:
+    return getattr(thing, "__qualname__", type(thing).__name__)
+
+
+def _import_path(function: Callable[..., Any]) -> str | None:
+    """None for a function that carries values, in which another of its name may differ."""
+    inner = inspect.unwrap(function)
+    if inspect.ismethod(function) or not inspect.isfunction(inner) or inner.__name__ == "<lambda>":
+        return None
+    has_values = inner.__closure__ or inner.__defaults__ or inner.__kwdefaults__
+    if "<locals>" in inner.__qualname__ and has_values:
+        return None
+    module = inner.__module__
+    if module in ("__main__", "__mp_main__"):
+        module = Path(getattr(sys.modules.get(module), "__file__", "__main__")).stem
+    return f"{module}:{inner.__qualname__}"
 
 
 def _is_default(value: object, default: object) -> bool:

@@ -1,0 +1,11 @@
+"""The shared cache: one named lease of Redis stores, used by any number of processes.
+
+cache, async_cache    the public methods
+entries               reads and writes of sealed values, in pieces if they are large
+seal                  names and encryption
+unsettled             writes that failed, whose keys this process must not read
+router                which store each command goes to, and retries when the map changes
+store                 connections, within a deadline
+attachment            the lease and its map
+warden                probes failing stores, reports them, and settles failed writes
+"""

@@ -1,0 +1,189 @@
+"""Takes commands to the stores that serve their partitions, and follows those that move."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from memtrade._shared.attachment import Attachment, Map, Route
+from memtrade._shared.deadline import Deadline
+from memtrade._shared.stats import Counts
+from memtrade._shared.store import Command, Link, Moved, Store, StoreFailed, checked
+
+# A store drops a client whose buffers grow, so only this much is under way to one at a time.
+WINDOW_BYTES = 1 << 20
+WINDOW_REQUESTS = 128
+
+Result = TypeVar("Result")
+
+
+class Request(NamedTuple):
+    """Commands that are safe to repeat. They depend on the route, which may change meanwhile."""
+
+    partition: int
+    commands: Callable[[Route], list[Command]]
+    sent_bytes: int = 0
+    reply_bytes: int = 0
+
+
+class Answer(NamedTuple):
+    route: Route
+    replies: list[Any]
+
+
+class _Sent(NamedTuple):
+    position: int
+    route: Route
+    commands: int
+
+
+class Router:
+    def __init__(self, attachment: Attachment, counts: Counts, alert: Callable[[], None]) -> None:
+        self._attachment = attachment
+        self._counts = counts
+        self._alert = alert
+
+    def run(
+        self, requests: Sequence[Request], deadline: Deadline, *, awaits_handover: bool = False
+    ) -> list[Answer | None]:
+        """None stands for each request that failed.
+
+        Reads need not await a handover: a partition that has moved is empty.
+        """
+        answers: list[Answer | None] = [None] * len(requests)
+        left = list(range(len(requests)))
+        while left and not deadline.has_passed:
+            seen = self._attachment.map
+            batch = _Batch(requests, answers, deadline)
+            for position in left:
+                batch.add(position, seen.routes[requests[position].partition])
+            batch.exchange()
+            for store in batch.failed | batch.refusing:
+                self.suspect(store)
+            left = [position for position in left if answers[position] is None]
+            is_in_handover = awaits_handover and batch.has_gaps
+            if not self._has_new_map(seen, bool(batch.refusing), is_in_handover, deadline):
+                break
+        if left and deadline.has_passed:
+            self._counts.add("timeouts")
+        return answers
+
+    def converse(
+        self, partition: int, talk: Callable[[Route, Link], Result], deadline: Deadline
+    ) -> Result:
+        """Give `talk` a connection to itself. It is repeated only if it cannot have had effect."""
+        while not deadline.has_passed:
+            seen = self._attachment.map
+            if route := seen.routes[partition]:
+                try:
+                    return _talk_on(route, talk)
+                except Moved:
+                    self.suspect(route.store)
+                except StoreFailed:
+                    self.suspect(route.store)
+                    break
+            if not self._has_new_map(seen, route is not None, route is None, deadline):
+                break
+        if deadline.has_passed:
+            self._counts.add("timeouts")
+        raise StoreFailed
+
+    def _has_new_map(
+        self, seen: Map, was_refused: bool, is_in_handover: bool, deadline: Deadline
+    ) -> bool:
+        if was_refused:
+            return self._attachment.await_refresh(seen, deadline)
+        if is_in_handover:
+            return self._attachment.await_handover(seen, deadline)
+        return self._attachment.map is not seen
+
+    def suspect(self, store: Store) -> None:
+        if not store.is_suspect:
+            store.is_suspect = True
+            self._alert()
+
+    def condemn(self, store: Store) -> None:
+        self._counts.add("integrity_failures")
+        store.is_corrupt = True
+        self.suspect(store)
+
+
+def _talk_on(route: Route, talk: Callable[[Route, Link], Result]) -> Result:
+    if route.store.is_down:
+        raise StoreFailed
+    link = route.store.take()
+    try:
+        result = talk(route, link)
+    except BaseException:
+        link.close()
+        raise
+    route.store.give_back(link)
+    return result
+
+
+class _Batch:
+    """One attempt at some requests, under one map. All the stores work at the same time."""
+
+    def __init__(
+        self, requests: Sequence[Request], answers: list[Answer | None], deadline: Deadline
+    ) -> None:
+        self._requests, self._answers, self._deadline = requests, answers, deadline
+        self._queues: dict[Store, deque[tuple[int, Route]]] = defaultdict(deque)
+        self.failed: set[Store] = set()
+        self.refusing: set[Store] = set()
+        self.has_gaps = False
+
+    def add(self, position: int, route: Route | None) -> None:
+        if route is None:
+            self.has_gaps = True
+        elif not route.store.is_down:
+            self._queues[route.store].append((position, route))
+
+    def exchange(self) -> None:
+        links = {store: store.take() for store in self._queues}
+        try:
+            while links:
+                windows = {store: self._send(store, link) for store, link in links.items()}
+                for store, window in windows.items():
+                    if window is None or not self._receive(links[store], window):
+                        self.failed.add(store)
+                        links.pop(store).close()
+                    elif not self._queues[store] or self._deadline.has_passed:
+                        store.give_back(links.pop(store))
+        finally:
+            for link in links.values():
+                link.close()
+
+    def _send(self, store: Store, link: Link) -> list[_Sent] | None:
+        queue = self._queues[store]
+        window: list[_Sent] = []
+        commands: list[Command] = []
+        sent_bytes = reply_bytes = 0
+        while queue and sent_bytes + reply_bytes < WINDOW_BYTES and len(window) < WINDOW_REQUESTS:
+            position, route = queue.popleft()
+            request = self._requests[position]
+            own = request.commands(route)
+            commands += own
+            window.append(_Sent(position, route, len(own)))
+            sent_bytes += request.sent_bytes
+            reply_bytes += request.reply_bytes
+        try:
+            link.send(commands, reply_bytes, self._deadline)
+        except StoreFailed:
+            return None
+        return window
+
+    def _receive(self, link: Link, window: list[_Sent]) -> bool:
+        try:
+            replies = link.receive()
+        except StoreFailed:
+            return False
+        start = 0
+        for position, route, count in window:
+            try:
+                self._answers[position] = Answer(route, checked(replies[start : start + count]))
+            except Moved:
+                self.refusing.add(route.store)
+            except StoreFailed:
+                self.failed.add(route.store)
+            start += count
+        return True
