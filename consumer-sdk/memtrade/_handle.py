@@ -74,6 +74,8 @@ class Handle:
                 timeout_seconds=self.plan.timeout_seconds,
                 open_timeout_seconds=OPEN_TIMEOUT_SECONDS + self.plan.request.queue_seconds,
                 half_life_seconds=self.plan.half_life_seconds,
+                policy=self.plan.policy,
+                local_bytes=self.plan.local_bytes,
             )
         except CORE_ERRORS as error:
             raise _blaming_budget(_translated(error), self.plan) from error

@@ -25,10 +25,13 @@ MIN_REVIEW_SECONDS = 0.05
 # A renewal that the budget refuses has half a term left, in which the lease must shrink.
 MIN_REVIEWS_PER_TERM = 4
 REVIEWS_PER_HALF_LIFE = 10
+# Less is most likely a number whose unit was forgotten.
+MIN_LOCAL_BYTES = 4 * units.KIB
 
 Size = str | int
 Duration = str | float | timedelta
 Protection = Literal["encrypt", "integrity", "none"]
+Policy = Literal["adaptive", "lru", "lfu", "fifo"]
 Transport = Literal["auto", "tcp", "rdma", "cxl"]
 
 
@@ -51,6 +54,7 @@ class LeaseOptions(TypedDict, total=False):
 class CacheOptions(LeaseOptions, total=False):
     protection: Protection | None
     timeout: Duration | None
+    policy: Policy | None
     local: Size | None
     budget: Money | None
     value_per_hit: Money | None
@@ -64,6 +68,8 @@ class CachePlan:
 
     request: LeaseCreate
     protection: Protection
+    policy: Policy
+    local_bytes: int
     timeout_seconds: float
     is_auto: bool
     goal: Goal
@@ -81,8 +87,8 @@ def plan_cache(
     protection, timeout = options.get("protection"), options.get("timeout")
     if protection not in (None, *get_args(Protection)):
         raise InvalidInput(f"protection is encrypt, integrity or none, not {protection!r}")
-    if _parse("local", units.parse_size, options.get("local") or 0):
-        raise InvalidInput('a near cache is not available in this version; pass local="0"')
+    if (policy := options.get("policy")) not in (None, *get_args(Policy)):
+        raise InvalidInput(f"policy is adaptive, lru, lfu or fifo, not {policy!r}")
     for_lease = {name: value for name, value in options.items() if name in _FIELD_BY_OPTION}
     if is_auto := isinstance(size, str) and size.strip().lower() == "auto":
         request, goal = _plan_auto(duration, options, for_lease, default_zone)
@@ -99,6 +105,8 @@ def plan_cache(
         goal=goal,
         review_seconds=_review_seconds(options.get("review_interval"), request, is_auto),
         protection=protection or "encrypt",
+        policy=policy or "adaptive",
+        local_bytes=_parse("local", _parse_local, options.get("local") or 0),
         timeout_seconds=DEFAULT_TIMEOUT_SECONDS if timeout is None else parse_timeout(timeout),
     )
 
@@ -198,6 +206,15 @@ def parse_timeout(timeout: Duration) -> float:
     if not 0 < seconds <= MAX_TIMEOUT_SECONDS:
         raise InvalidInput(f"timeout must be above zero and at most a day, not {timeout!r}")
     return seconds
+
+
+def _parse_local(size: Size) -> int:
+    size_bytes = units.parse_size(size)
+    if 0 < size_bytes < MIN_LOCAL_BYTES:
+        raise InvalidInput(f'{size!r} is too small to hold values; give a size such as "64MiB"')
+    if size_bytes > MAX_SLABS * units.SLAB_BYTES:
+        raise InvalidInput(f"{size!r} is more than the largest lease")
+    return size_bytes
 
 
 def _parse_tier(transport: str) -> str | None:

@@ -1,6 +1,6 @@
 """What a cache has done and what it holds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -9,6 +9,9 @@ class CacheStats:
 
     hits: int
     misses: int
+    # Among the hits: those from the near cache, and those that shared another read's fetch.
+    local_hits: int
+    collapsed_reads: int
     writes: int
     failed_writes: int
     evictions: int
@@ -17,6 +20,11 @@ class CacheStats:
     payload_bytes: int
     capacity_bytes: int
     index_bytes: int
+    local_entries: int
+    local_bytes: int
+    policy: str
+    # The adaptive policy's chance of following "lru" and "lfu"; None under the other policies.
+    policy_weights: dict[str, float] | None = field(hash=False)
     slabs: int
     producers: int
     lost_slabs: int

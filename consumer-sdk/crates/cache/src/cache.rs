@@ -11,6 +11,7 @@ use memtrade_transport::{Pool, Protection, Sealer};
 use memtrade_wire::SLAB_BYTES;
 
 use crate::fetch::Values;
+use crate::near::copy_if_it_fits;
 use crate::policy::Policy;
 use crate::stats::Stats;
 use crate::store::{Sealed, Store};
@@ -63,6 +64,7 @@ pub(crate) struct Core {
     pub sweeping: Mutex<()>,
     /// Signalled when slabs have come, gone or been emptied.
     pub kept: Condvar,
+    pub local_bytes: u64,
     store: Mutex<Store>,
     timeout: Duration,
     is_closed: AtomicBool,
@@ -84,7 +86,7 @@ impl Core {
 
     pub fn seal(&self, value: &[u8]) -> Sealed {
         let (version, bytes) = self.sealer.seal(value);
-        Sealed { version, bytes: Arc::new(bytes) }
+        Sealed { version, bytes: Arc::new(bytes), copy: copy_if_it_fits(value, self.local_bytes) }
     }
 }
 
@@ -93,7 +95,7 @@ impl Cache {
     pub fn open(
         broker: Broker,
         request: serde_json::Value,
-        Options { protection, timeout, curve_half_life, .. }: Options,
+        Options { protection, timeout, curve_half_life, policy, local_bytes }: Options,
     ) -> Result<Self, CacheError> {
         let core = Arc::new(Core {
             pool: Pool::open(broker, request, timeout)?,
@@ -101,7 +103,8 @@ impl Cache {
             following: Mutex::default(),
             sweeping: Mutex::default(),
             kept: Condvar::new(),
-            store: Mutex::new(Store::new(curve_half_life)),
+            store: Mutex::new(Store::new(curve_half_life, policy, local_bytes)),
+            local_bytes,
             timeout,
             is_closed: AtomicBool::new(false),
         });
@@ -316,14 +319,21 @@ impl Cache {
         let store = self.core.swept();
         let slabs: Vec<_> = store.space.slabs().filter(|(_, it)| it.hurry_at.is_none()).collect();
         let grants: HashSet<_> = slabs.iter().map(|(_, held)| held.slab.link.grant_id()).collect();
-        let Store { index, space, .. } = &*store;
+        let Store { index, space, eviction, near, .. } = &*store;
         Stats {
             counts: store.counts.clone(),
             standing,
             entries: index.len(),
             payload_bytes: store.sealed_bytes - (index.len() * sealer.overhead_bytes()) as u64,
             capacity_bytes: slabs.len() as u64 * u64::from(SLAB_BYTES),
-            index_bytes: index.used_bytes() + index.table_bytes() + space.bookkeeping_bytes(),
+            index_bytes: index.used_bytes()
+                + index.table_bytes()
+                + eviction.history_bytes()
+                + space.bookkeeping_bytes(),
+            local_entries: near.len(),
+            local_bytes: near.used_bytes(),
+            policy: eviction.policy(),
+            policy_weights: eviction.weights(),
             slabs: slabs.len(),
             producers: grants.len(),
             timeouts: pool.traffic.timeouts.load(Relaxed),

@@ -3,8 +3,12 @@
 //! While the lock is free, a value can be replaced and its place reused. Its tag then fails, as
 //! it does when a producer lies. The index tells the two apart: if it still has the version that
 //! was planned, nobody else has written there. Without tags, that check is made for every value.
+//!
+//! A value comes from the nearest place that has its version: the near cache, a write queue,
+//! another read's fetch, or its producer.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use memtrade_lease::FailureReason;
@@ -12,12 +16,16 @@ use memtrade_transport::{Link, Read, read_all};
 use memtrade_wire::frame::Extent;
 
 use crate::cache::Core;
+use crate::flights::Flight;
+use crate::near::copy_if_it_fits;
 use crate::store::Store;
 
 /// A key that is replaced this often within one read is a miss.
 const ATTEMPTS: usize = 4;
 /// Few enough that what is warmed is still in the CPU's cache when it is used.
 const WARM_KEYS: usize = 64;
+/// A larger batch takes too long for the reader of one of its keys to wait for.
+const FOLLOWED_BATCH_BYTES: usize = 1 << 20;
 
 /// The values of a batch, in one buffer.
 #[derive(Default)]
@@ -33,6 +41,8 @@ struct Slot {
     start: usize,
     length: usize,
     missing_pieces: usize,
+    /// Other reads can still join this one.
+    is_leading: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -40,6 +50,7 @@ enum SlotState {
     #[default]
     Wanted,
     Planned,
+    Following,
     Doubtful {
         is_open: bool,
     },
@@ -60,18 +71,19 @@ impl Values {
     }
 
     pub(crate) fn versioned(&self) -> impl ExactSizeIterator<Item = Option<(u64, &[u8])>> {
-        self.slots.iter().map(|slot| {
-            let is_hit = slot.state == SlotState::Hit;
-            is_hit.then(|| (slot.version, &self.buffer[slot.start..][..slot.length]))
-        })
+        self.slots.iter().map(|slot| Some((slot.version, self.value(slot)?)))
+    }
+
+    fn value(&self, slot: &Slot) -> Option<&[u8]> {
+        (slot.state == SlotState::Hit).then(|| &self.buffer[slot.start..][..slot.length])
     }
 
     fn slots_in(&mut self, state: SlotState) -> impl Iterator<Item = (usize, &mut Slot)> {
         self.slots.iter_mut().enumerate().filter(move |(_, slot)| slot.state == state)
     }
 
-    /// Says what to fetch. Values that are still queued for writing are copied from there.
-    fn plan(&mut self, store: &mut Store, keys: &[&[u8]], is_use: bool) -> Plan {
+    /// Says what to fetch. A read that `may_share` can follow others, and be followed.
+    fn plan(&mut self, store: &mut Store, keys: &[&[u8]], is_use: bool, may_share: bool) -> Plan {
         let mut plan = Plan { buffer_bytes: self.buffer.len(), ..Plan::default() };
         plan.pieces.reserve(keys.len());
         for (number, slot) in self.slots_in(SlotState::Wanted) {
@@ -87,6 +99,14 @@ impl Values {
             }
             let (entry, first_piece) = (store.index.entry(position), plan.pieces.len());
             let (version, start) = (entry.version, plan.buffer_bytes);
+            *slot = Slot { state: SlotState::Planned, version, start, ..Slot::default() };
+            if let Some(copy) = store.near.get(version, is_use) {
+                (slot.state, slot.length) = (SlotState::Hit, copy.len());
+                store.counts.local_hits += u64::from(is_use);
+                plan.buffer_bytes += copy.len();
+                plan.near.push((start, copy));
+                continue;
+            }
             store.space.for_each_piece(entry, |link, extent, within| {
                 plan.pieces.push(Piece {
                     link: link.clone(),
@@ -100,17 +120,61 @@ impl Values {
             if let Some(sealed) = by_link.find_map(|on| on[0].link.unacknowledged(version)) {
                 plan.pieces.truncate(first_piece);
                 plan.queued.push((start, sealed));
+            } else if may_share {
+                match store.flights.follow_or_lead(version) {
+                    Some(flight) => {
+                        plan.pieces.truncate(first_piece);
+                        plan.following.push((number, flight));
+                        slot.state = SlotState::Following;
+                    }
+                    None => slot.is_leading = true,
+                }
             }
-            let (length, missing_pieces) =
-                (entry.sealed_bytes as usize, plan.pieces.len() - first_piece);
-            *slot = Slot { state: SlotState::Planned, version, start, length, missing_pieces };
-            plan.buffer_bytes += length;
+            slot.length = entry.sealed_bytes as usize;
+            slot.missing_pieces = plan.pieces.len() - first_piece;
+            plan.buffer_bytes += slot.length;
+        }
+        if keys.len() > 1 && !plan.is_brief() {
+            // Keys that are repeated within this batch still make one fetch.
+            self.close_flights(store, &mut plan);
         }
         plan
     }
 
+    fn close_flights(&mut self, store: &mut Store, plan: &mut Plan) {
+        for (number, slot) in self.slots.iter_mut().enumerate() {
+            if std::mem::take(&mut slot.is_leading) {
+                plan.followed.extend(store.flights.close(slot.version).map(|it| (number, it)));
+            }
+        }
+    }
+
+    /// Gives before it takes, so that two batches never wait for each other. Returns how many
+    /// values came from other reads, and whether one of those was late.
+    fn exchange(&mut self, plan: &Plan, deadline: Instant) -> (u64, bool) {
+        for (number, flight) in &plan.followed {
+            flight.land(self.value(&self.slots[*number]));
+        }
+        let (mut taken, mut is_late) = (0, false);
+        for (number, flight) in &plan.following {
+            let (slot, outcome) = (&mut self.slots[*number], flight.wait(deadline));
+            is_late |= outcome.is_none();
+            // A leader may have failed only because its own deadline was short.
+            slot.state = SlotState::Wanted;
+            if let Some(value) = outcome.flatten() {
+                self.buffer[slot.start..][..value.len()].copy_from_slice(&value);
+                (slot.state, slot.length) = (SlotState::Hit, value.len());
+                taken += 1;
+            }
+        }
+        (taken, is_late)
+    }
+
     fn fetch(&mut self, plan: &Plan, deadline: Instant) {
         self.buffer.resize(plan.buffer_bytes, 0);
+        for (start, copy) in &plan.near {
+            self.buffer[*start..][..copy.len()].copy_from_slice(copy);
+        }
         for (start, sealed) in &plan.queued {
             self.buffer[*start..][..sealed.len()].copy_from_slice(sealed);
         }
@@ -134,7 +198,19 @@ impl Values {
 struct Plan {
     pieces: Vec<Piece>,
     queued: Vec<(usize, Arc<Vec<u8>>)>,
+    near: Vec<(usize, Arc<[u8]>)>,
+    /// By slot: the flights that this read waits for, and those that wait for it.
+    following: Vec<(usize, Arc<Flight>)>,
+    followed: Vec<(usize, Arc<Flight>)>,
     buffer_bytes: usize,
+}
+
+impl Plan {
+    /// A follower must not be held up by a stalled producer that it has no need of.
+    fn is_brief(&self) -> bool {
+        self.buffer_bytes <= FOLLOWED_BATCH_BYTES
+            && self.pieces.iter().all(|piece| Arc::ptr_eq(&piece.link, &self.pieces[0].link))
+    }
 }
 
 impl Core {
@@ -148,14 +224,29 @@ impl Core {
     ) -> Values {
         let mut values = Values { buffer: Vec::new(), slots: vec![Slot::default(); keys.len()] };
         let mut store = self.lock();
-        for _ in 0..ATTEMPTS {
-            let plan = values.plan(&mut store, keys, is_use);
+        for attempt in 0..ATTEMPTS {
+            let mut plan = values.plan(&mut store, keys, is_use, attempt == 0);
             drop(store);
             let deadline = deadline(plan.buffer_bytes);
             values.fetch(&plan, deadline);
-            self.open_all(&mut values);
+            let copies = self.open_all(&mut values, if is_use { self.local_bytes } else { 0 });
             store = self.lock();
-            if !settle(&mut values, &mut store, keys, &plan) || Instant::now() >= deadline {
+            settle(&mut values, &mut store, keys, &plan);
+            for (number, copy) in copies {
+                let (key, Slot { state, version, .. }) = (keys[number], values.slots[number]);
+                if state == SlotState::Hit && store.find_version(key, version).is_some() {
+                    store.near.keep_fetched(key, version, copy);
+                }
+            }
+            values.close_flights(&mut store, &mut plan);
+            if !(plan.following.is_empty() && plan.followed.is_empty()) {
+                drop(store);
+                let (taken, is_late) = values.exchange(&plan, deadline);
+                self.pool.traffic.timeouts.fetch_add(u64::from(is_late), Relaxed);
+                store = self.lock();
+                store.counts.collapsed_reads += if is_use { taken } else { 0 };
+            }
+            if values.slots_in(SlotState::Wanted).next().is_none() || Instant::now() >= deadline {
                 break;
             }
         }
@@ -170,8 +261,13 @@ impl Core {
         values
     }
 
-    fn open_all(&self, Values { buffer, slots }: &mut Values) {
-        for slot in slots.iter_mut().filter(|slot| slot.state == SlotState::Planned) {
+    /// Returns, by slot, copies for a near cache of `local_bytes`.
+    fn open_all(&self, values: &mut Values, local_bytes: u64) -> Vec<(usize, Arc<[u8]>)> {
+        let (Values { buffer, slots }, mut copies) = (values, Vec::new());
+        for (number, slot) in slots.iter_mut().enumerate() {
+            if slot.state != SlotState::Planned {
+                continue;
+            }
             let sealed = &mut buffer[slot.start..][..slot.length];
             let is_whole = slot.missing_pieces == 0;
             let opened = is_whole.then(|| self.sealer.open(slot.version, sealed)).flatten();
@@ -180,12 +276,15 @@ impl Core {
                 Some(_) if self.sealer.authenticates() => SlotState::Hit,
                 _ => SlotState::Doubtful { is_open: opened.is_some() },
             };
+            let copy = opened.and_then(|value| copy_if_it_fits(value, local_bytes));
+            copies.extend(copy.map(|copy| (number, copy)));
         }
+        copies
     }
 }
 
-/// Decides the doubtful slots, and returns whether any must be read again.
-fn settle(values: &mut Values, store: &mut Store, keys: &[&[u8]], plan: &Plan) -> bool {
+/// Decides the doubtful slots. Those that must be read again become wanted.
+fn settle(values: &mut Values, store: &mut Store, keys: &[&[u8]], plan: &Plan) {
     for (number, slot) in values.slots.iter_mut().enumerate() {
         let SlotState::Doubtful { is_open } = slot.state else { continue };
         slot.state = match store.find_version(keys[number], slot.version) {
@@ -200,7 +299,6 @@ fn settle(values: &mut Values, store: &mut Store, keys: &[&[u8]], plan: &Plan) -
             }
         };
     }
-    values.slots_in(SlotState::Wanted).next().is_some()
 }
 
 /// A value that spans producers does not show which of them lied, so none is blamed for it.

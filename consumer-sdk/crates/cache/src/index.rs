@@ -3,6 +3,7 @@
 use ahash::RandomState;
 use hashbrown::HashTable;
 
+use crate::eviction::{Eviction, Usage};
 use crate::keys::{KeyRef, Keys};
 use crate::space::Place;
 
@@ -18,14 +19,14 @@ pub(crate) struct Entry {
     /// On the store's clock.
     pub expires_at_ms: u64,
     pub sealed_bytes: u32,
-    /// The store's count of accesses when this entry was last used.
-    pub used_at: u32,
+    pub usage: Usage,
     pub is_text_key: bool,
 }
 
 impl Entry {
     pub fn at(place: Place, version: u64, sealed_bytes: u32) -> Self {
-        Self { place, version, expires_at_ms: NEVER, sealed_bytes, used_at: 0, is_text_key: false }
+        let usage = Usage::default();
+        Self { place, version, expires_at_ms: NEVER, sealed_bytes, usage, is_text_key: false }
     }
 }
 
@@ -90,6 +91,19 @@ impl Index {
 
     pub fn entry_mut(&mut self, position: usize) -> &mut Entry {
         &mut self.rows[position].entry
+    }
+
+    /// The position of an entry that the caller must remove; one expired by `now_ms` goes first.
+    pub fn choose_victim(&self, eviction: &mut Eviction, now_ms: u64) -> Option<usize> {
+        let usage_at = |position| {
+            let entry = self.entry(position);
+            (entry.expires_at_ms > now_ms).then_some(entry.usage)
+        };
+        let victim = eviction.choose(self.len(), usage_at)?;
+        if usage_at(victim.position).is_some() {
+            eviction.note_eviction(&victim, eviction.hash(self.key(victim.position)), self.len());
+        }
+        Some(victim.position)
     }
 
     /// `key` must not be present.

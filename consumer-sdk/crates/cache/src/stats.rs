@@ -1,11 +1,17 @@
 use memtrade_lease::Standing;
 use serde::Serialize;
 
+use crate::policy::Policy;
+
 /// What has happened since the cache was opened.
 #[derive(Debug, Default, Clone, Serialize)]
 pub struct Counts {
     pub hits: u64,
     pub misses: u64,
+    /// The hits that the near cache answered.
+    pub local_hits: u64,
+    /// The hits that shared another read's fetch.
+    pub collapsed_reads: u64,
     pub writes: u64,
     pub failed_writes: u64,
     pub evictions: u64,
@@ -14,6 +20,13 @@ pub struct Counts {
     pub lost_entries: u64,
     pub moved_entries: u64,
     pub integrity_failures: u64,
+}
+
+/// How likely the adaptive policy is to follow each expert. They add up to one.
+#[derive(Debug, Clone, Copy, Serialize)]
+pub struct Weights {
+    pub lru: f64,
+    pub lfu: f64,
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -25,8 +38,13 @@ pub struct Stats {
     pub entries: usize,
     pub payload_bytes: u64,
     pub capacity_bytes: u64,
-    /// Local memory for the keys, the index and the allocator.
+    /// Local memory for the keys, the index, the eviction history and the allocator.
     pub index_bytes: usize,
+    pub local_entries: usize,
+    /// What the near cache holds, with its bookkeeping.
+    pub local_bytes: u64,
+    pub policy: Policy,
+    pub policy_weights: Option<Weights>,
     pub slabs: usize,
     pub producers: usize,
     pub timeouts: u64,

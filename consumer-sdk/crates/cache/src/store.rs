@@ -9,7 +9,10 @@ use memtrade_wire::SLAB_BYTES;
 
 use crate::cache::Key;
 use crate::eviction::Eviction;
+use crate::flights::Flights;
 use crate::index::{Entry, Index, NEVER, row_bytes};
+use crate::near::Near;
+use crate::policy::Policy;
 use crate::space::{Place, Space, footprint};
 use crate::stats::Counts;
 
@@ -22,6 +25,8 @@ const INDEX_PARTS: u64 = 2;
 pub(crate) struct Sealed {
     pub version: u64,
     pub bytes: Arc<Vec<u8>>,
+    /// The value itself, if the near cache has room for it.
+    pub copy: Option<Arc<[u8]>>,
 }
 
 /// The links whose queues a write has filled. The writer waits for them after unlocking.
@@ -33,21 +38,25 @@ pub(crate) struct Store {
     pub counts: Counts,
     pub sealed_bytes: u64,
     pub estimator: Estimator,
-    eviction: Eviction,
+    pub eviction: Eviction,
+    pub near: Near,
+    pub flights: Flights,
     started_at: Instant,
     /// No entry is dead before this time, other than those that the sweep under way will reach.
     sweep_due_at_ms: u64,
 }
 
 impl Store {
-    pub fn new(curve_half_life: Duration) -> Self {
+    pub fn new(curve_half_life: Duration, policy: Policy, local_bytes: u64) -> Self {
         Self {
             index: Index::default(),
             space: Space::default(),
             counts: Counts::default(),
             sealed_bytes: 0,
             estimator: Estimator::new(fastrand::u64(..), curve_half_life),
-            eviction: Eviction::default(),
+            eviction: Eviction::new(policy, fastrand::u64(..)),
+            near: Near::new(local_bytes, policy),
+            flights: Flights::default(),
             started_at: Instant::now(),
             sweep_due_at_ms: NEVER,
         }
@@ -80,10 +89,14 @@ impl Store {
     }
 
     pub fn touch(&mut self, position: usize) {
-        self.eviction.touch(self.index.entry_mut(position));
+        self.eviction.touch(&mut self.index.entry_mut(position).usage);
     }
 
+    /// Tells the miss-ratio curve and the eviction policy how a read went.
     pub fn estimate_read(&mut self, key: &[u8], is_hit: bool) {
+        if !is_hit {
+            self.eviction.note_miss(self.eviction.hash(key));
+        }
         let Self { estimator, index, started_at, .. } = self;
         estimator.read(key, if is_hit { Outcome::Hit } else { Outcome::Miss }, || {
             let held = index.find(key).map(|position| index.entry(position));
@@ -104,7 +117,7 @@ impl Store {
 
     pub fn remove(&mut self, position: usize) {
         self.vacate(position);
-        self.index.remove(position);
+        self.near.remove(self.index.remove(position).version);
     }
 
     /// Frees the value but keeps its key where it is, so that a scan under way still meets it.
@@ -119,6 +132,8 @@ impl Store {
         self.index = Index::default();
         self.space.clear();
         self.estimator.clear();
+        self.eviction.forget_keys();
+        self.near.clear();
         self.sealed_bytes = 0;
     }
 
@@ -130,9 +145,13 @@ impl Store {
         ttl: Option<Duration>,
     ) -> Option<FullLinks> {
         let mut position = self.find_live(key.bytes);
+        let earlier = position.map(|position| *self.index.entry(position));
+        let usage =
+            self.eviction.after_write(self.eviction.hash(key.bytes), earlier.map(|it| it.usage));
+        let near_usage = earlier.and_then(|it| self.near.remove(it.version));
         if let Some(position) = position {
             self.vacate(position);
-            self.touch(position);
+            self.index.entry_mut(position).usage = usage;
         }
         let entries = self.index.len();
         let place = self.allocate(value, true);
@@ -149,12 +168,15 @@ impl Store {
             position.inspect(|&position| self.remove(position));
             return None;
         };
-        let mut entry = Entry {
+        let entry = Entry {
             expires_at_ms,
+            usage,
             is_text_key: key.is_text,
             ..Entry::at(place, value.version, value.bytes.len() as u32)
         };
-        self.eviction.touch(&mut entry);
+        if let Some(copy) = &value.copy {
+            self.near.keep(key.bytes, value.version, copy.clone(), near_usage);
+        }
         self.counts.writes += 1;
         match position {
             Some(position) => *self.index.entry_mut(position) = entry,
@@ -184,6 +206,7 @@ impl Store {
         let entry = Entry { place, version: value.version, ..*self.index.entry(position) };
         self.vacate(position);
         *self.index.entry_mut(position) = entry;
+        self.near.follow(old_version, value.version);
         self.counts.moved_entries += 1;
         Some(self.enter(entry, value))
     }
@@ -233,7 +256,10 @@ impl Store {
     }
 
     fn evict_one(&mut self) -> bool {
-        let Some(position) = self.eviction.choose(&self.index, self.now_ms()) else { return false };
+        let now_ms = self.now_ms();
+        let Some(position) = self.index.choose_victim(&mut self.eviction, now_ms) else {
+            return false;
+        };
         if !self.remove_if_dead(position) {
             self.remove(position);
             self.counts.evictions += 1;

@@ -74,7 +74,7 @@ impl PyCache {
 #[pymethods]
 impl PyCache {
     #[new]
-    #[pyo3(signature = (*, url, token, request_json, protection, timeout_seconds, open_timeout_seconds, half_life_seconds))]
+    #[pyo3(signature = (*, url, token, request_json, protection, timeout_seconds, open_timeout_seconds, half_life_seconds, policy, local_bytes))]
     #[expect(clippy::too_many_arguments, reason = "Python passes them by name")]
     fn new(
         py: Python<'_>,
@@ -85,6 +85,8 @@ impl PyCache {
         timeout_seconds: f64,
         open_timeout_seconds: f64,
         half_life_seconds: f64,
+        policy: &str,
+        local_bytes: u64,
     ) -> PyResult<Self> {
         let request: serde_json::Map<_, _> = serde_json::from_str(request_json)
             .map_err(|it| PyValueError::new_err(it.to_string()))?;
@@ -94,8 +96,8 @@ impl PyCache {
             protection: protection.parse().map_err(PyValueError::new_err)?,
             timeout: duration("timeout", timeout_seconds)?,
             curve_half_life: duration("the half-life", half_life_seconds)?,
-            policy: Default::default(),
-            local_bytes: 0,
+            policy: policy.parse().map_err(PyValueError::new_err)?,
+            local_bytes,
         };
         let open_timeout = duration("the open timeout", open_timeout_seconds)?;
         let cache = py.detach(|| Cache::open(Broker::new(url, token), request.into(), options));

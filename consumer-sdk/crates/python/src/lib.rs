@@ -5,6 +5,7 @@ mod cache;
 mod curve;
 mod errors;
 mod fork;
+mod replay;
 
 use pyo3::prelude::*;
 
@@ -23,6 +24,8 @@ mod _core {
     use crate::curve::TraceEstimator;
     #[pymodule_export]
     use crate::errors::{Closed, Forked, Refused, Unreachable};
+    #[pymodule_export]
+    use crate::replay::count_hits;
 
     #[pymodule_export]
     const MAX_KEY_BYTES: usize = memtrade_cache::MAX_KEY_BYTES;
