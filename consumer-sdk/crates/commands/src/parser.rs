@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use memchr::memchr;
 
+use crate::error::Error;
 use crate::number::parse_integer;
 
 const MAX_LINE_BYTES: usize = 64 << 10;
@@ -26,9 +27,7 @@ impl ProtocolError {
     }
 
     pub fn write(&self, out: &mut Vec<u8>) {
-        out.extend_from_slice(b"-ERR Protocol error: ");
-        out.extend(self.0.iter().map(|&byte| if b"\r\n".contains(&byte) { b' ' } else { byte }));
-        out.extend_from_slice(b"\r\n");
+        Error::coded("ERR", [b"Protocol error: ", &self.0[..]].concat()).write(out);
     }
 }
 
@@ -119,6 +118,9 @@ impl Parser {
         };
         let end = self.position + newline;
         let line = &mut input[..end];
+        if is_http_request_line(line) {
+            return Err(ProtocolError::new("this port speaks the Redis protocol, not HTTP"));
+        }
         let mut start = 0;
         while start < end {
             if is_space(line[start]) {
@@ -141,6 +143,11 @@ fn header<'a>(input: &'a [u8], too_big: &str) -> Result<Option<&'a [u8]>, Protoc
         _ if input.len() > MAX_LINE_BYTES => Err(ProtocolError::new(too_big)),
         _ => Ok(None),
     }
+}
+
+/// A script can choose the method and the path, and so spell a command before any `Host:` header.
+fn is_http_request_line(line: &[u8]) -> bool {
+    line.ends_with(b" HTTP/1.1\r") || line.ends_with(b" HTTP/1.0\r")
 }
 
 fn is_space(byte: u8) -> bool {

@@ -1,7 +1,15 @@
-//! One connection's state.
+//! One connection's state, and the checks that a request passes before it runs.
 
 use std::rc::Rc;
 
+use crate::database::{Database, stored_key};
+use crate::error::{Error, Result};
+use crate::handlers::{Call, is};
+use crate::reply::Reply;
+use crate::server::Client;
+use crate::table::{self, Command};
+use crate::transaction::Transaction;
+use crate::watch::Watches;
 use crate::{Keyspace, Server};
 
 /// What to do with the connection after a command.
@@ -16,22 +24,56 @@ pub enum Flow {
 /// Dropping a session ends its watches.
 pub struct Session {
     server: Rc<Server>,
+    state: State,
+}
+
+pub(crate) struct State {
+    pub client: Rc<Client>,
+    pub is_authenticated: bool,
+    pub transaction: Option<Transaction>,
+    pub watches: Watches,
+    pub flow: Flow,
+}
+
+impl State {
+    pub fn end_transaction(&mut self, server: &Server) -> Option<Transaction> {
+        self.watches.clear(&server.watched);
+        self.transaction.take()
+    }
 }
 
 impl Session {
     /// `peer` is the client's address, for `CLIENT LIST`.
-    pub fn new(server: &Rc<Server>, _peer: String) -> Self {
-        Self { server: server.clone() }
+    pub fn new(server: &Rc<Server>, peer: String) -> Self {
+        let state = State {
+            client: server.connect(peer),
+            is_authenticated: !server.needs_password(),
+            transaction: None,
+            watches: Watches::default(),
+            flow: Flow::Continue,
+        };
+        Self { server: server.clone(), state }
     }
 
     pub fn is_authenticated(&self) -> bool {
-        self.server.settings.password.is_none()
+        self.state.is_authenticated
     }
 
     /// Visits the keys whose values this request will probably `get`. It is only a hint.
     pub fn keys_to_prefetch(&self, args: &[&[u8]], mut visit: impl FnMut(&[u8])) {
-        if args.len() == 2 && args[0].eq_ignore_ascii_case(b"get") {
-            visit(args[1]);
+        if args.is_empty() || !self.is_authenticated() {
+            return;
+        }
+        let Ok(command) = table::find(args) else { return };
+        let database = self.state.client.database.get();
+        let mut visit_keys = |command: &Command, args: &[&[u8]]| {
+            for key in command.keys_fetched(args) {
+                visit(&stored_key(database, key));
+            }
+        };
+        match &self.state.transaction {
+            Some(transaction) if command.name == "exec" => transaction.for_each(visit_keys),
+            _ => visit_keys(command, args),
         }
     }
 
@@ -42,21 +84,63 @@ impl Session {
         args: &[&[u8]],
         out: &mut Vec<u8>,
     ) -> Flow {
-        let Some(name) = args.first() else { return Flow::Continue };
-        match (&name.to_ascii_lowercase()[..], &args[1..]) {
-            (b"ping", []) => out.extend(b"+PONG\r\n"),
-            (b"get", [key]) => match keyspace.get(key) {
-                Ok(Some(value)) => out
-                    .extend([format!("${}\r\n", value.len()).as_bytes(), value, b"\r\n"].concat()),
-                Ok(None) => out.extend(b"$-1\r\n"),
-                Err(_) => out.extend(b"-ERR unavailable\r\n"),
-            },
-            (b"set", [key, value]) => match keyspace.set(key, value, None) {
-                Ok(()) => out.extend(b"+OK\r\n"),
-                Err(_) => out.extend(b"-ERR not stored\r\n"),
-            },
-            _ => out.extend(b"-ERR unknown command\r\n"),
+        // A web page can make a browser post a body of commands to any port.
+        if args.first().is_some_and(|name| is(name, "post") || is(name, "host:")) {
+            self.state.flow = Flow::Close;
         }
-        Flow::Continue
+        if !args.is_empty()
+            && self.state.flow == Flow::Continue
+            && let Err(error) = self.dispatch(keyspace, args, out)
+        {
+            error.write(out);
+        }
+        self.state.flow
+    }
+
+    fn dispatch(
+        &mut self,
+        keyspace: &mut dyn Keyspace,
+        args: &[&[u8]],
+        out: &mut Vec<u8>,
+    ) -> Result {
+        let command = self.admit(args).map_err(|error| self.refuse(args[0], error))?;
+        let mut reply = Reply::new(out, self.state.client.resp3.get());
+        if let Some(transaction) = &mut self.state.transaction
+            && command.is_queued()
+        {
+            transaction.push(command, args)?;
+            reply.status("QUEUED");
+            return Ok(());
+        }
+        let number = self.state.client.database.get();
+        let db = Database { keyspace, server: &self.server, number };
+        Call { db, reply, state: &mut self.state, name: command.name }.run(command, args);
+        Ok(())
+    }
+
+    fn admit(&self, args: &[&[u8]]) -> Result<&'static Command> {
+        let command = table::find(args)?;
+        if !self.is_authenticated() && !command.has_flag("no_auth") {
+            return Err(Error::coded("NOAUTH", "Authentication required."));
+        }
+        Ok(command)
+    }
+
+    fn refuse(&mut self, name: &[u8], error: Error) -> Error {
+        if is(name, "exec") {
+            self.state.end_transaction(&self.server);
+            return error.aborting_transaction();
+        }
+        if let Some(transaction) = &mut self.state.transaction {
+            transaction.doom();
+        }
+        error
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.state.end_transaction(&self.server);
+        self.server.clients.borrow_mut().remove(&self.state.client.id);
     }
 }

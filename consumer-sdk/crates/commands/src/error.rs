@@ -1,0 +1,61 @@
+//! Error replies.
+
+use crate::Fault;
+
+pub type Result<T = ()> = std::result::Result<T, Error>;
+
+/// A code such as `ERR`, a space and a message. It is bytes because it may quote the client.
+#[derive(Debug)]
+pub struct Error(Vec<u8>);
+
+impl Error {
+    pub fn new(message: impl AsRef<str>) -> Self {
+        Self::coded("ERR", message.as_ref())
+    }
+
+    pub fn coded(code: &str, message: impl AsRef<[u8]>) -> Self {
+        Self([code.as_bytes(), b" ", message.as_ref()].concat())
+    }
+
+    pub fn quoting(before: &str, argument: &[u8], after: &str) -> Self {
+        Self::coded("ERR", [before.as_bytes(), excerpt(argument, 128), after.as_bytes()].concat())
+    }
+
+    pub fn syntax() -> Self {
+        Self::new("syntax error")
+    }
+
+    pub fn arity(command: &str) -> Self {
+        Self::new(format!("wrong number of arguments for '{command}' command"))
+    }
+
+    /// The form that this error takes when it is `EXEC` itself that was refused.
+    pub fn aborting_transaction(self) -> Self {
+        let reason = self.0.strip_prefix(b"ERR ").unwrap_or(&self.0);
+        Self::coded("EXECABORT", [b"Transaction discarded because of: ", reason].concat())
+    }
+
+    /// Line breaks become spaces, so that quoted text cannot pass for a further reply.
+    pub fn write(&self, out: &mut Vec<u8>) {
+        out.push(b'-');
+        out.extend(self.0.iter().map(|&byte| if b"\r\n".contains(&byte) { b' ' } else { byte }));
+        out.extend_from_slice(b"\r\n");
+    }
+}
+
+impl From<Fault> for Error {
+    fn from(fault: Fault) -> Self {
+        match fault {
+            Fault::NoRoom => {
+                Self::coded("OOM", "command not allowed when used memory > 'maxmemory'.")
+            }
+            Fault::Unavailable(reason) | Fault::Refused(reason) => Self::new(reason),
+        }
+    }
+}
+
+/// As much of an argument as Redis quotes: it stops at a zero byte.
+pub fn excerpt(argument: &[u8], max_bytes: usize) -> &[u8] {
+    let length = argument.iter().take(max_bytes).take_while(|&&byte| byte != 0).count();
+    &argument[..length]
+}

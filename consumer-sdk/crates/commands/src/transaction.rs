@@ -1,0 +1,59 @@
+//! The commands queued since `MULTI`.
+
+use crate::error::{Error, Result};
+use crate::table::Command;
+
+const MAX_QUEUED_BYTES: usize = 128 << 20;
+/// What an argument is charged beyond its bytes, so that empty ones are bounded too.
+const OVERHEAD_BYTES: usize = 32;
+
+#[derive(Default)]
+pub struct Transaction {
+    /// Each command with its number of arguments, whose bytes lie end to end in `bytes`.
+    commands: Vec<(&'static Command, usize)>,
+    lengths: Vec<usize>,
+    bytes: Vec<u8>,
+    pub is_doomed: bool,
+}
+
+impl Transaction {
+    /// A command was refused, so `EXEC` will run none.
+    pub fn doom(&mut self) {
+        *self = Self { is_doomed: true, ..Self::default() };
+    }
+
+    pub fn push(&mut self, command: &'static Command, args: &[&[u8]]) -> Result {
+        if self.is_doomed {
+            return Ok(());
+        }
+        let bytes = self.bytes.len() + args.iter().map(|arg| arg.len()).sum::<usize>();
+        if bytes + (self.lengths.len() + args.len()) * OVERHEAD_BYTES > MAX_QUEUED_BYTES {
+            self.doom();
+            return Err(Error::new("a transaction may queue at most 128 MiB of commands"));
+        }
+        self.commands.push((command, args.len()));
+        for arg in args {
+            self.lengths.push(arg.len());
+            self.bytes.extend_from_slice(arg);
+        }
+        Ok(())
+    }
+
+    pub fn len(&self) -> usize {
+        self.commands.len()
+    }
+
+    pub fn for_each(&self, mut visit: impl FnMut(&'static Command, &[&[u8]])) {
+        let mut end = 0;
+        let mut all_args = self.lengths.iter().map(|length| {
+            end += length;
+            &self.bytes[end - length..end]
+        });
+        let mut args = Vec::new();
+        for &(command, count) in &self.commands {
+            args.clear();
+            args.extend(all_args.by_ref().take(count));
+            visit(command, &args);
+        }
+    }
+}
