@@ -1,4 +1,4 @@
-"""Keeps slabd and its stores within what the machine can lend. Nothing here waits for the broker."""
+"""Keeps slabd and its stores within what the machine can lend, without waiting for the broker."""
 
 import logging
 import threading

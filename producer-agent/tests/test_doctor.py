@@ -37,7 +37,7 @@ def findings(machine, **settings):
 
 
 def test_a_healthy_machine_needs_no_fix_and_no_broker(healthy):
-    found = findings(healthy)
+    found = findings(healthy, store_cgroup="/", store_server="valkey-server")
     assert {(finding.status, finding.fix) for finding in found.values()} == {("ok", None)}
     assert "broker" not in found
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from memtrade_cli.commands import producer_checks
+from memtrade_cli.commands import producer_checks, producer_stores
 from memtrade_cli.commands.producer_harvest import (
     BetterOption,
     CgroupOption,
@@ -89,6 +89,14 @@ def run(
     series: SeriesOption = None,
     better: BetterOption = None,
     swap: SwapOption = None,
+    store_server: producer_stores.ServerOption = None,
+    store_user: producer_stores.UserOption = None,
+    store_ports: producer_stores.PortsOption = None,
+    store_grace: producer_stores.GraceOption = None,
+    store_cgroup: producer_stores.SubtreeOption = None,
+    store_tls_certificate: producer_stores.CertificateOption = None,
+    store_tls_key: producer_stores.KeyOption = None,
+    store_tls_ca: producer_stores.AuthorityOption = None,
     state_dir: StateDirOption = None,
     kernel_root: KernelRootOption = None,
     url: UrlOption = None,
@@ -119,6 +127,14 @@ def run(
         rule=rule,
         threshold=threshold,
         swap=swap,
+        store_server=store_server,
+        store_user=store_user,
+        store_ports=store_ports,
+        store_grace=store_grace,
+        store_cgroup=store_cgroup,
+        store_tls_certificate=store_tls_certificate,
+        store_tls_key=store_tls_key,
+        store_tls_ca=store_tls_ca,
         state_dir=state_dir,
         kernel_root=kernel_root,
         url=url,
@@ -202,6 +218,7 @@ def _order(state_dir: Path | None, config: Path | None, as_json: bool, **order: 
         "State": found.state,
         "Address": found.address,
         "Broker": found.broker_error or found.broker_url,
+        "Serves": " and ".join(found.kinds),
         "Memory": format_size(found.capacity_bytes),
         "Used by you": format_size(found.owner_bytes),
         "Headroom": format_size(found.headroom_bytes),
@@ -215,6 +232,9 @@ def _order(state_dir: Path | None, config: Path | None, as_json: bool, **order: 
         "Processes": f"agent {found.pid}, slabd {found.slabd_pid}",
     }
     print_report(report, title=f"Producer {found.id or '(not registered yet)'}: {found.name}")
+    if found.stores:
+        print()
+        producer_stores.print_stores(found.stores)
     if found.services:
         print()
         print_services(found.services)

@@ -11,6 +11,7 @@ from rich.table import Table
 
 from memtrade_cli import output
 from memtrade_cli.amounts import format_price
+from memtrade_cli.commands import producer_stores
 from memtrade_cli.interrupts import interrupt_on_termination
 from memtrade_cli.output import ConfigOption, JsonOption, TokenOption, UrlOption, cell
 from memtrade_protocol.errors import InvalidInput
@@ -37,6 +38,12 @@ def doctor(
     swap: Annotated[
         str | None, typer.Option(metavar="SETTING", help="Check a swap setting, like zram:4GiB.")
     ] = None,
+    store_server: producer_stores.ServerOption = None,
+    store_user: producer_stores.UserOption = None,
+    store_cgroup: producer_stores.SubtreeOption = None,
+    store_tls_certificate: producer_stores.CertificateOption = None,
+    store_tls_key: producer_stores.KeyOption = None,
+    store_tls_ca: producer_stores.AuthorityOption = None,
     kernel_root: KernelRootOption = None,
     as_json: JsonOption = False,
     url: UrlOption = None,
@@ -47,9 +54,20 @@ def doctor(
     from memtrade_producer.doctor import examine
     from memtrade_producer.settings import ProducerSettings
 
-    findings = examine(
-        ProducerSettings.load(config, swap=swap, kernel_root=kernel_root, url=url, token=token)
+    settings = ProducerSettings.load(
+        config,
+        swap=swap,
+        store_server=store_server,
+        store_user=store_user,
+        store_cgroup=store_cgroup,
+        store_tls_certificate=store_tls_certificate,
+        store_tls_key=store_tls_key,
+        store_tls_ca=store_tls_ca,
+        kernel_root=kernel_root,
+        url=url,
+        token=token,
     )
+    findings = examine(settings)
     can_run = all(finding.status != "failure" for finding in findings)
     if as_json:
         output.print_json({"can_run": can_run, "findings": findings})

@@ -3,7 +3,7 @@
 It only reads, and needs no privileges.
 """
 
-from memtrade_producer.doctor import agent, memory, swapping
+from memtrade_producer.doctor import agent, memory, stores, swapping
 from memtrade_producer.doctor.finding import Finding
 from memtrade_producer.settings import ProducerSettings
 
@@ -27,5 +27,6 @@ def examine(settings: ProducerSettings) -> list[Finding]:
         agent.locked_memory(root),
         agent.cgroup_manager(root),
         agent.slabd(),
+        *stores.examine(settings),
     ]
     return [*findings, agent.broker(settings)] if settings.url else findings

@@ -1,6 +1,5 @@
 """Reads the stores' certificate and key, and finds what consumers should trust."""
 
-import re
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -60,9 +59,10 @@ def _read(file: Path) -> bytes:
             content = stream.read(MAX_FILE_BYTES)
     except OSError as error:
         raise InvalidInput(f"cannot read {file} ({error.strerror}); check the path") from error
-    if b"-----BEGIN" not in content.replace(b"\0", b""):
+    text = decode_text(content)
+    if "-----BEGIN" not in text:
         return content
-    return re.sub(r"\s*[\r\n]\s*", "\n", decode_text(content)).encode("ascii", "ignore")
+    return "\n".join(filter(None, map(str.strip, text.splitlines()))).encode("ascii", "ignore")
 
 
 def _certificates(file: Path) -> list[x509.Certificate]:

@@ -1,0 +1,55 @@
+"""What `redis` leases need, if the agent is run as the doctor was."""
+
+from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING
+
+from memtrade_producer.doctor.finding import Finding
+from memtrade_producer.settings import ProducerSettings
+from memtrade_producer.stores.program import NoServer, Program
+from memtrade_producer.stores.site import Site, find_site
+from memtrade_protocol.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from memtrade_producer.stores.tls import Tls
+
+RENEWAL_WARNING = timedelta(days=14)
+
+
+def examine(settings: ProducerSettings) -> list[Finding]:
+    try:
+        site = find_site(settings)
+        findings = [_server(site.program), _cgroup(site)]
+    except NoServer as error:
+        fix = None if settings.store_server == "none" else "install valkey-server for redis leases"
+        return [Finding("store server", "note", f"{error}, so only slabs are offered", fix)]
+    except InvalidInput as error:
+        detail, _, fix = str(error).rpartition("; ")
+        return [Finding("store settings", "failure", detail, fix)]
+    return [*findings, _tls(site.tls)] if site.tls else findings
+
+
+def _server(program: Program) -> Finding:
+    if program.can_defragment():
+        return Finding("store server", "ok", f"{program}, which can defragment")
+    detail = f"{program} cannot defragment, so a store that shrinks loses more of its data, or all"
+    return Finding("store server", "note", detail, "install a Valkey built with its own jemalloc")
+
+
+def _cgroup(site: Site) -> Finding:
+    if site.cgroup:
+        return Finding("store cgroups", "ok", f"one for each store, below {site.cgroup}")
+    detail = "none is delegated, so slabd bounds stores by watching them, and the kernel does not"
+    fix = "set Delegate=yes in the agent's unit, or --store-cgroup"
+    return Finding("store cgroups", "note", detail, fix)
+
+
+def _tls(tls: "Tls") -> Finding:
+    if not tls.addresses:
+        detail = "the certificate names no IP address, and consumers connect to one"
+        return Finding(
+            "store TLS", "warning", detail, "add the advertised IP to its subjectAltName"
+        )
+    detail = f"for {', '.join(tls.addresses)}, until {tls.expires_at:%F}"
+    if tls.expires_at - datetime.now(UTC) < RENEWAL_WARNING:
+        return Finding("store TLS", "warning", detail, "renew it, and restart the agent")
+    return Finding("store TLS", "ok", detail)
