@@ -1,9 +1,11 @@
 """The real servers that the benchmarks run against, each on loopback."""
 
+import json
 import os
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
@@ -37,8 +39,7 @@ def redis_server(environment: Mapping[str, str] | None = None) -> Iterator[Redis
     executable = shutil.which("redis-server", path=FETCHED_SERVERS) or shutil.which("redis-server")
     if executable is None:
         raise SystemExit("the benchmarks need redis-server: sudo apt-get install redis-server")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = _free_port()
     command = [executable, "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
     variables = {**os.environ, **(environment or {})}
     with (
@@ -47,14 +48,48 @@ def redis_server(environment: Mapping[str, str] | None = None) -> Iterator[Redis
         redis.Redis("127.0.0.1", port, socket_timeout=60) as client,
     ):
         try:
-            deadline = time.monotonic() + START_SECONDS
-            while not _answers(client):
-                if it.poll() is not None or time.monotonic() > deadline:
-                    raise SystemExit(f"{executable} did not start")
-                time.sleep(0.05)
+            _await_answer(it, client, executable)
             yield RedisPeer(it.pid, port, client)
         finally:
             it.kill()
+
+
+@contextmanager
+def twemproxy(backend: RedisPeer) -> Iterator[RedisPeer]:
+    """Its default settings, in front of one Redis."""
+    executable = shutil.which("nutcracker") or shutil.which("nutcracker", path="/usr/sbin")
+    if executable is None:
+        raise SystemExit("the benchmarks need twemproxy: sudo apt-get install nutcracker")
+    port = _free_port()
+    with tempfile.NamedTemporaryFile("w", suffix=".yml") as settings:
+        settings.write(
+            f"cache:\n  listen: 127.0.0.1:{port}\n  redis: true\n"
+            f"  servers:\n    - 127.0.0.1:{backend.port}:1\n"
+        )
+        settings.flush()
+        command = [executable, "--conf-file", settings.name, "--output", os.devnull]
+        command += ["--stats-addr", "127.0.0.1", "--stats-port", str(_free_port())]
+        # It closes a connection that sends HELLO or CLIENT.
+        plain = redis.Redis("127.0.0.1", port, socket_timeout=60, protocol=2, driver_info=None)
+        with subprocess.Popen(command) as it, plain as client:
+            try:
+                _await_answer(it, client, executable)
+                yield RedisPeer(it.pid, port, client)
+            finally:
+                it.kill()
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def _await_answer(server: subprocess.Popen[bytes], client: Any, name: str) -> None:
+    deadline = time.monotonic() + START_SECONDS
+    while not _answers(client):
+        if server.poll() is not None or time.monotonic() > deadline:
+            raise SystemExit(f"{name} did not start")
+        time.sleep(0.05)
 
 
 def _answers(client: Any) -> bool:
@@ -69,6 +104,22 @@ def one_producer_market() -> Iterator[LocalMarket]:
     """One slab server, as there is one Redis."""
     with tempfile.TemporaryDirectory() as directory, LocalMarket(directory, producers=1) as market:
         yield market
+
+
+@contextmanager
+def gateway(market: LocalMarket, *flags: str) -> Iterator[RedisPeer]:
+    command = [sys.executable, "-m", "memtrade_cli", "gateway", "--json", "--port", "0", *flags]
+    variables = {**os.environ, "MEMTRADE_URL": market.url, "MEMTRADE_TOKEN": market.consumer_token}
+    variables.pop("MEMTRADE_GATEWAY_PASSWORD", None)
+    with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE) as it:
+        try:
+            if not (it.stdout and (ready := it.stdout.readline())):
+                raise SystemExit("the gateway did not start")
+            port = json.loads(ready)["port"]
+            with redis.Redis("127.0.0.1", port, socket_timeout=60) as client:
+                yield RedisPeer(it.pid, port, client)
+        finally:
+            it.terminate()
 
 
 def resident_bytes(pid: int) -> int:

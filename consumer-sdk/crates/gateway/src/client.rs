@@ -20,7 +20,7 @@ const TURN_INPUT_BYTES: usize = 256 << 10;
 /// With this much unsent, further requests wait.
 const PAUSE_OUTPUT_BYTES: usize = 256 << 10;
 const FIRST_INPUT_BYTES: usize = 4 << 10;
-/// An emptied buffer that is larger than this is freed at once; a smaller one, when it is idle.
+/// An emptied buffer that is larger than this is freed at once; a smaller one, at a review.
 const KEPT_BUFFER_BYTES: usize = 1 << 20;
 const BACKLOG_BEFORE_LOGIN_BYTES: usize = 64 << 10;
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(10);
@@ -245,6 +245,9 @@ impl Client {
                 self.is_held_back = true;
                 break;
             }
+            if used_places > 0 && keyspace.should_yield(&args) {
+                break;
+            }
             keyspace.start_command();
             if self.session.execute(keyspace, &args, &mut self.output) == Flow::Close {
                 self.phase = Phase::Closing;
@@ -293,11 +296,12 @@ impl Client {
         }
     }
 
-    /// Call about once a second. Frees an idle client's buffers, and says if it has overstayed.
+    /// Call about once a second. Frees spare buffer room, and says if the client is stuck.
     pub fn review(&mut self, now: Instant) -> bool {
         if std::mem::take(&mut self.was_active) {
             self.active_at = now;
-        } else {
+        }
+        if self.active_at < now || self.buffered_bytes() == 0 {
             self.drop_spent_input();
             self.input.truncate(self.filled);
             self.input.shrink_to_fit();

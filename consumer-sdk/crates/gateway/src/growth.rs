@@ -82,7 +82,7 @@ impl Growth {
     }
 }
 
-fn may_add_data(args: &[&[u8]]) -> bool {
+pub fn may_add_data(args: &[&[u8]]) -> bool {
     let name = args.first().copied().unwrap_or_default();
     GROWING_COMMANDS.iter().any(|start| {
         name.get(..start.len()).is_some_and(|it| it.eq_ignore_ascii_case(start.as_bytes()))

@@ -9,12 +9,15 @@ use memtrade_commands::{Entry, Facts, Fault, Keyspace};
 use memtrade_wire::SLAB_BYTES;
 
 use crate::config::Config;
-use crate::growth::Growth;
+use crate::growth::{Growth, may_add_data};
 use crate::sizer::Sizer;
 
 /// One fetch is at most this large, unless it is a single value.
 pub const BATCH_BYTES: usize = 4 << 20;
 const BATCH_KEYS: usize = 4096;
+/// Keys beyond this are fetched one by one.
+const MAX_EXPECTED_BYTES: usize = 64 << 20;
+const SLOW_BATCH_MS: u64 = 50;
 const UNREACHABLE: &str = "the producer that holds this value did not answer in time; try again";
 const NOT_STORED: &str = "not stored: no leased memory can be reached just now; try again";
 
@@ -24,6 +27,7 @@ pub struct LeasedKeyspace {
     sizer: Arc<Sizer>,
     policy: String,
     now_ms: u64,
+    batch_started_at_ms: u64,
     /// The keys that the coming commands should read, in order, and how many have been fetched.
     expected: Vec<Range<usize>>,
     expected_bytes: Vec<u8>,
@@ -41,6 +45,7 @@ impl LeasedKeyspace {
         Self {
             growth: Growth::new(table.cache().clone(), sizer.clone()),
             now_ms: table.read_clock_ms(),
+            batch_started_at_ms: 0,
             table,
             sizer,
             policy: config.policy.clone(),
@@ -56,6 +61,9 @@ impl LeasedKeyspace {
 
     pub fn expect(&mut self, key: &[u8]) {
         let start = self.expected_bytes.len();
+        if start + self.expected.len() * size_of::<Range<usize>>() > MAX_EXPECTED_BYTES {
+            return;
+        }
         self.expected_bytes.extend_from_slice(key);
         self.expected.push(start..self.expected_bytes.len());
     }
@@ -65,6 +73,13 @@ impl LeasedKeyspace {
         if !self.expected.is_empty() {
             self.fetch_from(0);
         }
+        self.batch_started_at_ms = self.table.read_clock_ms();
+    }
+
+    /// Writes wait when they outrun a producer. Then a client gets one a batch, so that others'
+    /// commands are not held up behind a whole pipeline.
+    pub fn should_yield(&self, args: &[&[u8]]) -> bool {
+        self.now_ms > self.batch_started_at_ms + SLOW_BATCH_MS && may_add_data(args)
     }
 
     pub fn start_command(&mut self) {
@@ -109,7 +124,7 @@ impl Keyspace for LeasedKeyspace {
     }
 
     fn get(&mut self, key: &[u8]) -> Result<Option<&[u8]>, Fault> {
-        // A value gets a new version when it is moved to another slab, so this can take a few turns.
+        // A value that is moved to another slab gets a new version, and is then fetched again.
         let record = loop {
             let Some(record) = self.table.record(key) else { return Ok(None) };
             if self.read_bytes + record.length > self.max_read_bytes {
@@ -136,6 +151,10 @@ impl Keyspace for LeasedKeyspace {
     }
 
     fn set(&mut self, key: &[u8], value: &[u8], expires_at_ms: Option<u64>) -> Result<(), Fault> {
+        // A write that fails loses the old value, after which a counter would start again.
+        if self.read_bytes > 0 && self.table.cache().usable_slabs() == 0 {
+            return Err(Fault::Unavailable(NOT_STORED.into()));
+        }
         self.growth.make_room(key, value);
         match self.table.write(key, value, expires_at_ms) {
             Ok(true) => Ok(()),
@@ -193,6 +212,7 @@ impl Keyspace for LeasedKeyspace {
                 ("broker_link_status", broker.into()),
                 ("producers", lease.grants.len().to_string()),
                 ("producer_timeouts", pool.traffic.timeouts.load(Relaxed).to_string()),
+                ("local_hits", counts.local_hits.to_string()),
                 ("failed_writes", counts.failed_writes.to_string()),
                 ("lost_keys", counts.lost_entries.to_string()),
                 ("moved_keys", counts.moved_entries.to_string()),

@@ -1,0 +1,299 @@
+"""The gateway as a server: its lease, its limits and its failures. Commands are tested elsewhere."""
+
+import os
+import random
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+import redis
+
+from memtrade_protocol.client import BrokerClient
+from memtrade_protocol.models import LeaseCreate
+from memtrade_protocol.units import MIB
+from tests.support.commands import DEADLINE_SECONDS, Shell, eventually
+from tests.support.gateway import start_gateway
+
+SUPPLY_SLABS = 5
+
+
+@pytest.fixture(scope="module")
+def market(start_module_market):
+    return start_module_market(producers=1, lend_bytes=SUPPLY_SLABS * 64 * MIB)
+
+
+@pytest.fixture(scope="module")
+def broker(market):
+    with BrokerClient(market.url, market.consumer_token) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def gateway(market):
+    flags = ["--max-buffers", "32MiB", "--max-clients", "20", "--policy", "lru"]
+    with start_gateway(market, *flags, size="256MiB") as running:
+        yield running
+
+
+@pytest.fixture
+def client(gateway):
+    with gateway.client() as connected:
+        connected.flushall()
+        yield connected
+
+
+def connect(gateway):
+    return socket.create_connection((gateway.host, gateway.port), timeout=DEADLINE_SECONDS)
+
+
+def read_to_end(connection):
+    with connection.makefile("rb") as stream:
+        return stream.read()
+
+
+def value_of(number, size=MIB // 4):
+    return number.to_bytes(4) * (size // 4)
+
+
+def load(client, megabytes):
+    """Returns how many keys it wrote, which are the numbers from zero."""
+    pipeline = client.pipeline(transaction=False)
+    for number in range(megabytes * 4):
+        pipeline.set(number, value_of(number))
+    assert all(pipeline.execute())
+    return megabytes * 4
+
+
+def resident_bytes(gateway):
+    pages = Path(f"/proc/{gateway.process.pid}/statm").read_text().split()[1]
+    return int(pages) * os.sysconf("SC_PAGE_SIZE")
+
+
+@contextmanager
+def paused(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        eventually(lambda: all(state == "T" for state in thread_states(pid)))
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+def thread_states(pid):
+    for thread in Path(f"/proc/{pid}/task").iterdir():
+        with suppress(FileNotFoundError, ProcessLookupError):
+            yield (thread / "stat").read_text().rpartition(")")[2].split()[0]
+
+
+def slabd_pid(market):
+    threads = Path(f"/proc/{market.producers[0].pid}/task").iterdir()
+    children = [int(pid) for it in threads for pid in (it / "children").read_text().split()]
+    return next(pid for pid in children if "slabd" in Path(f"/proc/{pid}/comm").read_text())
+
+
+class TestStarting:
+    @pytest.mark.parametrize(
+        ("flags", "cause"),
+        [
+            (["--host", "0.0.0.0"], "MEMTRADE_GATEWAY_PASSWORD"),
+            (["--password-file", os.devnull], "is empty"),
+            (["--min-size", "1GiB"], "not enough memory"),
+            (["--token", "wrong"], "token"),
+        ],
+    )
+    def test_a_failure_is_one_line(self, market, flags, cause):
+        shell = Shell(MEMTRADE_URL=market.url, MEMTRADE_TOKEN=market.consumer_token)
+        assert cause in shell.complaint("gateway", "--size", "1GiB", "--port", 0, *flags)
+
+    def test_a_port_in_use_takes_no_lease(self, market, broker, gateway):
+        shell = Shell(MEMTRADE_URL=market.url, MEMTRADE_TOKEN=market.consumer_token)
+        before = len(list(broker.leases()))
+        assert "--port" in shell.complaint("gateway", "--size", "1GiB", "--port", gateway.port)
+        assert len(list(broker.leases())) == before
+
+    @pytest.mark.parametrize(
+        ("source", "ending"), [("flag", signal.SIGINT), ("file", signal.SIGTERM)]
+    )
+    def test_secrets_stay_hidden_and_a_signal_releases_the_lease(
+        self, market, broker, tmp_path, source, ending
+    ):
+        password, file = "pässword one", tmp_path / "password"
+        file.write_text(f"\ufeff{password}\r\n", encoding="utf-8")
+        flags = ["--password", password] if source == "flag" else ["--password-file", file]
+        overridden = {"MEMTRADE_GATEWAY_PASSWORD": "pässword two"}
+        with start_gateway(market, *flags, variables=overridden) as gateway:
+            for shown in ("cmdline", "environ"):
+                text = Path(f"/proc/{gateway.process.pid}/{shown}").read_text()
+                assert "pässword" not in text
+                assert market.consumer_token not in text
+            with gateway.client() as stranger, pytest.raises(redis.AuthenticationError):
+                stranger.get("key")
+            with gateway.client(password=password) as client:
+                assert client.set("key", "value")
+            gateway.process.send_signal(ending)
+            assert gateway.process.wait(DEADLINE_SECONDS) == 0
+        assert broker.lease(gateway.lease_id).end_reason == "released"
+
+    def test_it_stops_when_its_lease_is_released(self, market, broker, capfd):
+        variables = {"MEMTRADE_GATEWAY_PASSWORD": "secret"}
+        with start_gateway(market, "--local", "1MiB", variables=variables) as gateway:
+            with gateway.client(password="secret") as client:
+                client.set("key", "value")
+                assert (client.get("key"), client.info()["local_hits"]) == (b"value", 1)
+            broker.release_lease(gateway.lease_id)
+            assert gateway.process.wait(DEADLINE_SECONDS) == 1
+        assert "was released" in capfd.readouterr().err
+
+
+class TestConnections:
+    def test_a_read_sees_the_writes_before_it_in_the_same_batch(self, gateway, client):
+        client.set("key", "old")
+        with connect(gateway) as connection:
+            connection.sendall(b"GET key\r\nSET key new\r\nGET key\r\nDEL key\r\nGET key\r\n")
+            connection.shutdown(socket.SHUT_WR)
+            assert read_to_end(connection) == b"$3\r\nold\r\n+OK\r\n$3\r\nnew\r\n:1\r\n$-1\r\n"
+
+    def test_concurrent_increments_all_count(self, client):
+        def count(_):
+            pipeline = client.pipeline(transaction=False)
+            for _ in range(300):
+                pipeline.incr("counter")
+            return pipeline.execute()
+
+        with ThreadPoolExecutor(6) as threads:
+            replies = [reply for some in threads.map(count, range(6)) for reply in some]
+        assert sorted(replies) == list(range(1, 1801))
+
+    def test_requests_before_a_protocol_error_are_answered(self, gateway):
+        with connect(gateway) as connection:
+            connection.sendall(b"PING\r\n*x\r\nPING\r\n")
+            expected = b"+PONG\r\n-ERR Protocol error: invalid multibulk length\r\n"
+            assert read_to_end(connection) == expected
+
+    def test_a_pipeline_may_be_written_whole_before_any_reply_is_read(self, client):
+        client.set("large", value_of(1, MIB))
+        pipeline = client.pipeline(transaction=False)
+        for _ in range(3):
+            pipeline.get("large")
+        keys = range(160)
+        for number in keys:
+            pipeline.set(number, value_of(number))
+        for number in keys:
+            pipeline.get(number)
+        expected = [value_of(1, MIB)] * 3 + [True] * len(keys) + [*map(value_of, keys)]
+        assert pipeline.execute() == expected
+
+    def test_a_client_that_does_not_read_holds_up_only_itself(self, gateway, client):
+        client.set("large", value_of(1, MIB))
+        before = resident_bytes(gateway)
+        with connect(gateway) as connection, connection.makefile("rb") as replies:
+            connection.sendall(b"GET large\r\n" * 100 + b"SET reached 1\r\n")
+            for _ in range(200):
+                assert client.get("reached") is None
+            assert resident_bytes(gateway) - before < 48 * MIB
+            reply = b"$%d\r\n%b\r\n" % (MIB, value_of(1, MIB))
+            assert all(replies.read(len(reply)) == reply for _ in range(100))
+            assert replies.readline() == b"+OK\r\n"
+
+    def test_one_request_or_reply_cannot_outgrow_the_buffers(self, gateway, client):
+        client.set("large", value_of(1, MIB))
+        with connect(gateway) as connection, pytest.raises(ConnectionError):
+            connection.sendall(b"*2\r\n$4\r\nECHO\r\n$400000000\r\n" + bytes(100 * MIB))
+        with pytest.raises(redis.ResponseError, match="max-buffers"):
+            client.mget(["large"] * 1000)
+        assert client.mget(["large"] * 10) == [value_of(1, MIB)] * 10
+
+    def test_clients_beyond_the_limit_are_told_so(self, gateway):
+        connections = [connect(gateway) for _ in range(21)]
+        assert read_to_end(connections[-1]) == b"-ERR max number of clients reached\r\n"
+        for connection in connections:
+            connection.close()
+
+        def is_served():
+            with connect(gateway) as connection, suppress(ConnectionError):
+                connection.sendall(b"PING\r\n")
+                return connection.recv(7) == b"+PONG\r\n"
+
+        eventually(is_served)
+
+    def test_a_scan_meets_every_key_that_stays_whatever_else_changes(self, client):
+        chance = random.Random(5)
+        keys = [b"%d" % number for number in range(2000)]
+        client.mset(dict.fromkeys(keys, "value"))
+        chance.shuffle(keys)
+        staying, leaving = keys[:1000], keys[1000:]
+        seen, cursor = set(), None
+        while cursor != 0:
+            cursor, page = client.scan(cursor or 0, count=40)
+            seen.update(page)
+            client.delete(*(leaving.pop() for _ in range(15)))
+            client.mset(dict.fromkeys([*chance.sample(staying, 20), f"new {cursor}"], "other"))
+        assert seen >= set(staying)
+
+
+class TestSize:
+    def test_the_lease_follows_the_data_and_maxmemory(self, gateway, client, broker):
+        def slabs():
+            return broker.lease(gateway.lease_id).slabs
+
+        assert slabs() <= 2
+        keys = load(client, 200)
+        assert (slabs(), client.dbsize(), client.info()["evicted_keys"]) == (4, keys, 0)
+
+        with pytest.raises(redis.ResponseError, match="from 64mb"):
+            client.config_set("maxmemory", 2**60)
+        client.config_set("maxmemory", "128mb")
+        eventually(lambda: slabs() == 2)
+        kept = sorted(map(int, client.keys()))
+        assert keys // 2 < len(kept) < keys
+        assert all(client.get(number) == value_of(number) for number in kept)
+
+        client.config_set("maxmemory", "256mb")
+        left = kept[::8]
+        client.delete(*set(kept) - set(left))
+        eventually(lambda: slabs() == 1)
+        assert all(client.get(number) == value_of(number) for number in left)
+
+    def test_it_takes_what_supply_there_is_and_then_evicts(self, gateway, client, broker):
+        request = LeaseCreate(slabs=SUPPLY_SLABS - 2, duration_seconds=600, queue_seconds=60)
+        rival = broker.create_lease(request)
+        eventually(lambda: broker.lease(rival.id).state == "active")
+        keys = load(client, 140)
+        assert broker.lease(gateway.lease_id).slabs == 2
+        assert keys * 0.8 < client.dbsize() < keys
+        broker.release_lease(rival.id)
+
+
+class TestOutages:
+    def test_it_serves_while_the_broker_hangs(self, market, client):
+        client.set("key", "before")
+        with paused(market.broker_pid):
+            client.config_set("maxmemory", "64mb")
+            assert client.getset("key", "during") == b"before"
+            assert client.get("key") == b"during"
+        client.config_set("maxmemory", "256mb")
+
+    def test_a_stalled_producer_gives_errors_and_no_counter_restarts(self, market, client):
+        client.mset({"counter": 41, "log": "first"})
+        # Only a full write queue shows that what came before it has reached the producer.
+        load(client, 8)
+        # The broker would replace the producer in the end.
+        with paused(market.broker_pid), paused(slabd_pid(market)):
+            client.set("queued", 7)
+            for command in (["INCR", "counter"], ["APPEND", "log", "second"]):
+                with pytest.raises(redis.ResponseError, match="did not answer"):
+                    client.execute_command(*command)
+            eventually(lambda: client.info()["usable_bytes"] == 0)
+            with pytest.raises(redis.ResponseError, match="not stored"):
+                client.set("new", "value")
+            with pytest.raises(redis.ResponseError, match="not stored"):
+                client.incr("queued")
+            assert client.get("queued") == b"7"
+            assert client.exists("counter", "log", "new") == 2
+        eventually(lambda: client.info()["usable_bytes"] > 0)
+        # After a long enough stall the grant is replaced, and then its keys are gone for good.
+        if client.info()["lost_keys"] == 0:
+            assert (client.incr("counter"), client.get("log")) == (42, b"first")
