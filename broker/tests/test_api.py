@@ -40,6 +40,8 @@ ROUTES = {
     "PATCH /leases/{lease_id}": ({"slabs": 2}, 404, 403),
     "DELETE /leases/{lease_id}": (None, 404, 403),
     "POST /leases/{lease_id}/reports": ({}, 404, 403),
+    "PUT /leases/{lease_id}/attachments/{attachment_id}": ({"seconds": 1}, 404, 403),
+    "DELETE /leases/{lease_id}/attachments/{attachment_id}": (None, 404, 403),
     "GET /producers": (None, 403, 200),
     "POST /producers": ({"id": "{producer_id}", "name": "n", "address": "10.0.0.2:1"}, 403, 404),
     "GET /producers/{producer_id}": (None, 403, 404),
@@ -75,7 +77,7 @@ def test_no_route_shows_or_changes_what_belongs_to_another_tenant(world):
     callers = [None, world.tenant("consumer"), world.tenant("producer")]
     before = dump(world.market)
     for route, (body, *statuses) in ROUTES.items():
-        method, path = route.format(**ids).split()
+        method, path = route.format(**ids, attachment_id="worker").split()
         body = json.loads(json.dumps(body).replace("{producer_id}", machine.id))
         for caller, status in zip(callers, [401, *statuses], strict=True):
             reply = world.call(caller, method, path, json=body)

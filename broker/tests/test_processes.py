@@ -12,7 +12,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from broker.tests.world import Tenants, audit, wish
+from broker.tests.world import Tenants, audit, shared_wish, wish
 from memtrade_broker.market import Market
 from memtrade_broker.settings import BrokerSettings
 from memtrade_protocol.errors import BrokerError, BrokerUnavailable
@@ -87,6 +87,13 @@ def test_two_brokers_on_one_database_sell_nothing_twice(launch, empty_database):
 
         ((lease_id, replies),) = race(rich, wish(1, 3600), key="once").items()
         assert (replies, len(list(rich[0].leases()))) == (50, 11)
+
+        market.redis_machine(4)
+        workers = through_both(market.consumer())
+        for _ in range(2):  # A name that is new, and then one whose lease has ended.
+            ((shared_id, replies),) = race(workers, shared_wish(2)).items()
+            assert (replies, [it.id for it in workers[0].leases("active")]) == (50, [shared_id])
+            workers[1].release_lease(shared_id)
 
         with ThreadPoolExecutor(1) as threads:
             version = rich[0].lease(lease_id).version

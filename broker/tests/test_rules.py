@@ -21,6 +21,7 @@ OFFER = Offer("a", 8, 0.5, 10**8, 0.5, 0.5, latency_ms=1)
 
 def test_the_rules_import_without_a_database_or_a_web_framework():
     modules = "leases.placement ledger.meter forecast.supply pricing.policy producers.reputation"
+    modules += " sharing.partitions"
     imports = "; ".join(f"import memtrade_broker.{name}" for name in modules.split())
     check = "import sys; assert not {'sqlalchemy', 'fastapi'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", f"{imports}; {check}"], check=True, timeout=120)
@@ -37,8 +38,9 @@ def test_each_quality_lowers_the_cost(quality):
     st.lists(st.tuples(st.integers(0, 4), st.floats(0, 1)), max_size=4),
     st.integers(1, 8),
     st.integers(1, 3),
+    st.booleans(),
 )
-def test_placement_finds_a_fill_whenever_one_exists_and_the_cheapest(machines, slabs, spread):
+def test_placement_finds_a_fill_whenever_one_exists_and_the_best(machines, slabs, spread, compact):
     offers = [
         OFFER._replace(producer_id=str(number), free_slabs=free, cpu_idle=idle)
         for number, (free, idle) in enumerate(machines)
@@ -49,11 +51,13 @@ def test_placement_finds_a_fill_whenever_one_exists_and_the_cheapest(machines, s
         for counts in product(*(range(offer.free_slabs + 1) for offer in offers))
         if sum(counts) == slabs and sum(map(bool, counts)) >= spread
     }
-    found = place(Demand(slabs, slabs, spread), offers)
+    found = place(Demand(slabs, slabs, spread, is_compact=compact), offers)
     assert (found.constraint is None) == bool(fills)
     if fills:
         assert tuple(found.slabs_by_producer.get(o.producer_id, 0) for o in offers) in fills
-    if fills and spread == 1:
+    if fills and compact:
+        assert len(found.slabs_by_producer) == min(sum(map(bool, counts)) for counts in fills)
+    elif fills and spread == 1:
         assert found.cost * slabs == pytest.approx(min(fills.values()))
 
 

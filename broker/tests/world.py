@@ -81,6 +81,18 @@ class Machine:
         self.send(grants)
 
 
+class RedisMachine(Machine):
+    """Serves Redis leases too. Each beat puts the newest assignments in force and says so."""
+
+    def __init__(self, client, slabs, **options):
+        self.endpoint = {"port": 7000}
+        super().__init__(client, slabs, **{"kinds": ["slabs", "redis"]} | options)
+
+    def serving(self):
+        self.load["assignments_version"] = self.client.assignments(self.id).version
+        return [status.model_copy(update=self.endpoint) for status in super().serving()]
+
+
 class Tenants:
     """Sets up accounts and machines in any running market."""
 
@@ -116,6 +128,10 @@ class Tenants:
 
     def machine(self, slabs, **options):
         self.machines.append(Machine(self.tenant("producer"), slabs, **options))
+        return self.machines[-1]
+
+    def redis_machine(self, slabs, **options):
+        self.machines.append(RedisMachine(self.tenant("producer"), slabs, **options))
         return self.machines[-1]
 
     def call(self, client, method, path, headers=None, **options):
@@ -176,6 +192,10 @@ class World(Tenants):
 
 def wish(slabs, seconds=1000, **options):
     return models.LeaseCreate(slabs=slabs, duration_seconds=seconds, **options)
+
+
+def shared_wish(slabs, seconds=1000, name="sessions", **options):
+    return wish(slabs, seconds, kind="redis", shared=True, name=name, **options)
 
 
 def slabs_by_producer(lease):

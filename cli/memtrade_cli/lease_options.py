@@ -1,6 +1,7 @@
 """The flags that describe a lease, which `quote` and `lease create` share."""
 
 from collections.abc import Callable
+from enum import StrEnum
 from typing import Annotated, Any, TypeVar
 
 import typer
@@ -15,6 +16,11 @@ DEFAULT_DURATION = "1h"
 WEIGHT_NAMES = ", ".join(models.Weights.model_fields)
 
 
+class Kind(StrEnum):
+    slabs = "slabs"
+    redis = "redis"
+
+
 def _option(metavar: str, help_text: str, *names: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=help_text)
 
@@ -23,6 +29,12 @@ SizeArgument = Annotated[
     str, typer.Argument(metavar="SIZE", help="Such as 512MiB or 2g; rounded up to 64 MiB slabs.")
 ]
 DurationOption = Annotated[str, _option("DURATION", "The term, such as 10m or 1h30m.")]
+KindOption = Annotated[
+    Kind,
+    typer.Option(
+        case_sensitive=False, help="Plain memory for the SDK, or a Redis server on each producer."
+    ),
+]
 MinSizeOption = Annotated[str | None, _option("SIZE", "Accept this little. Default: all of it.")]
 ZoneOption = Annotated[
     str | None,

@@ -1,5 +1,7 @@
 """`price`, `quote`, `lease` and `account` against a real market."""
 
+import subprocess
+
 import pytest
 
 from tests.support.commands import Shell, eventually
@@ -64,6 +66,18 @@ def test_a_lease_is_created_changed_and_released(consumer):
     assert "lease.renewed" in consumer.run("account", "events", "--lease", lease_id)
     entries = consumer.json("account", "ledger", "--lease", lease_id)
     assert {entry["lease_id"] for entry in entries} == {lease_id}
+
+
+def test_redis_cli_takes_the_url_of_a_redis_lease(consumer, operator):
+    lease = consumer.json("lease", "create", "128MiB", "--kind", "redis", "--spread", 2)
+    urls = consumer.run("lease", "url", lease["id"]).split()
+    assert len(set(urls)) == 2
+    for url in urls:
+        command = ["redis-cli", "-u", url, "incr", "visits"]
+        assert subprocess.run(command, capture_output=True, timeout=60).stdout == b"1\n"
+    assert "owner" in operator.complaint("lease", "url", lease["id"])
+    assert "redis" in consumer.run("lease", "release", lease["id"])
+    assert "has ended" in consumer.complaint("lease", "url", lease["id"])
 
 
 def test_a_lease_that_cannot_be_filled_is_refused_or_queued(consumer):

@@ -1,6 +1,8 @@
 """`memtrade lease`."""
 
+import time
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -8,10 +10,13 @@ from rich.text import Text
 
 from memtrade_cli import lease_options as options
 from memtrade_cli import output
-from memtrade_cli.amounts import format_price, format_slabs
+from memtrade_cli.amounts import counted, format_price, format_slabs
 from memtrade_cli.connection import chosen_zone, connect
 from memtrade_cli.output import ConfigOption, JsonOption, TokenOption, UrlOption
 from memtrade_protocol import models
+from memtrade_protocol.client import BrokerClient
+from memtrade_protocol.errors import InvalidInput, MemtradeError
+from memtrade_protocol.models.common import MAX_WAIT_SECONDS
 from memtrade_protocol.units import format_duration, format_usd, parse_duration, parse_usd
 
 STATE_STYLES = {"pending": "yellow", "active": "green", "ended": "dim"}
@@ -32,6 +37,7 @@ def create(
     size: options.SizeArgument,
     duration: options.DurationOption = options.DEFAULT_DURATION,
     name: Annotated[str | None, typer.Option(help="A label for lists and bills.")] = None,
+    kind: options.KindOption = options.Kind.slabs,
     min_size: options.MinSizeOption = None,
     zone: options.ZoneOption = None,
     spread: options.SpreadOption = 1,
@@ -56,6 +62,7 @@ def create(
         size,
         duration,
         name=name,
+        kind=kind.value,
         min_size=min_size,
         zone=chosen_zone(zone, config),
         spread=spread,
@@ -86,11 +93,12 @@ def list_leases(
         output.print_json(leases)
         return
     output.print_table(
-        ["Id", "Name", "State", "Size", "Expires in", "Spent"],
+        ["Id", "Name", "Kind", "State", "Size", "Expires in", "Spent"],
         [
             (
                 lease.id,
                 lease.name,
+                _kind(lease),
                 _state(lease),
                 _size(lease),
                 _time_left(lease),
@@ -114,6 +122,45 @@ def show(
     """Show a lease and the producers that fill it."""
     with connect(url, token, config) as broker:
         _print_lease(broker.lease(lease_id), as_json)
+
+
+@app.command("url")
+def print_urls(
+    lease_id: LeaseArgument,
+    wait: Annotated[
+        str, typer.Option(metavar="DURATION", help="How long to wait for the stores to start.")
+    ] = "30s",
+    cacert: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write the stores' TLS certificates here."),
+    ] = None,
+    as_json: JsonOption = False,
+    url: UrlOption = None,
+    token: TokenOption = None,
+    config: ConfigOption = None,
+) -> None:
+    """Print a URL for each store of a Redis lease, password included, for `redis-cli -u`."""
+    wait_seconds = parse_duration(wait)
+    with connect(url, token, config) as broker:
+        lease = _wait_for_stores(broker, lease_id, wait_seconds)
+    served = [grant for grant in lease.grants if grant.url]
+    if not served:
+        cause = "is starting its stores" if lease.grants else "is waiting for memory"
+        raise MemtradeError(f"lease {lease.id} {cause}; try again, or give a longer --wait")
+    certificates = dict.fromkeys(grant.certificate for grant in served if grant.certificate)
+    if cacert:
+        _write_certificates(cacert, list(certificates))
+    if as_json:
+        fields = {"url", "producer_id", "slabs", "tls", "certificate"}
+        output.print_json([grant.model_dump(include=fields) for grant in served])
+    else:
+        print(*(grant.url for grant in served), sep="\n", flush=True)
+    if starting := len(lease.grants) - len(served):
+        _note(f"Left out, since still starting: {counted(starting, 'store')}.")
+    if certificates and not (cacert or as_json):
+        _note("To trust these stores, add --cacert FILE here and to redis-cli.")
+    if lease.shared:
+        _note("This lease is shared, so each store allows only the keys of its partitions.")
 
 
 @app.command()
@@ -170,6 +217,40 @@ def release(
         _print_lease(broker.release_lease(lease_id), as_json)
 
 
+def _wait_for_stores(broker: BrokerClient, lease_id: str, wait_seconds: float) -> models.Lease:
+    """The lease once all of its stores are served, or as it stands when the time is up."""
+    deadline = time.monotonic() + wait_seconds
+    lease = broker.lease(lease_id)
+    if lease.kind != "redis":
+        raise InvalidInput(f"lease {lease.id} has no Redis store; create one with --kind redis")
+    while True:
+        if lease.state == "ended":
+            raise MemtradeError(f"lease {lease.id} has ended ({lease.end_reason}); create another")
+        if any(grant.secret is None for grant in lease.grants):
+            raise MemtradeError(f"lease {lease.id} is another account's; use a token of its owner")
+        seconds = min(deadline - time.monotonic(), MAX_WAIT_SECONDS)
+        if seconds <= 0 or (lease.grants and all(grant.url for grant in lease.grants)):
+            return lease
+        lease = broker.lease(lease_id, after_version=lease.version, wait_seconds=seconds)
+
+
+def _write_certificates(path: Path, certificates: list[str]) -> None:
+    if not certificates:
+        raise InvalidInput("these stores have no certificate of their own; leave out --cacert")
+    try:
+        path.write_text("".join(f"{certificate.strip()}\n" for certificate in certificates))
+    except OSError as error:
+        raise InvalidInput(f"cannot write {path}: {error.strerror}; choose another") from error
+
+
+def _note(message: str) -> None:
+    output.print_line(message, "yellow", stderr=True)
+
+
+def _kind(lease: models.Lease) -> str:
+    return f"{lease.kind}, shared" if lease.shared else lease.kind
+
+
 def _state(lease: models.Lease) -> Text:
     label = f"{lease.state} ({lease.end_reason})" if lease.end_reason else lease.state
     return output.cell(label, STATE_STYLES[lease.state])
@@ -190,15 +271,21 @@ def _print_lease(lease: models.Lease, as_json: bool) -> None:
         output.print_json(lease)
         return
     cap = lease.max_price_nanousd_per_gib_hour
+    is_in_use = lease.shared and lease.state != "ended"
+    served = sum(partition.grant_id is not None for partition in lease.partitions)
     fields = {
         "Lease": lease.id,
         "Name": lease.name,
+        "Kind": _kind(lease),
         "State": _state(lease),
         "Size": _size(lease),
         "Zone": lease.zone,
         "Term": format_duration(lease.duration_seconds),
         "Expires in": _time_left(lease),
         "Renews itself": lease.auto_renew,
+        "Attached": counted(lease.attachments, "worker") if is_in_use else None,
+        "Lingers for": format_duration(lease.linger_seconds) if lease.linger_seconds else None,
+        "Partitions": f"{served} of {len(lease.partitions)} served" if is_in_use else None,
         "Price": format_price(lease.price_nanousd_per_gib_hour),
         "Price cap": None if cap is None else format_price(cap),
         "Spent": format_usd(lease.spent_nanousd),
@@ -214,7 +301,7 @@ def _print_lease(lease: models.Lease, as_json: bool) -> None:
             [
                 (
                     grant.producer_id,
-                    grant.address,
+                    "starting" if grant.address.endswith(":0") else grant.address,
                     grant.zone,
                     format_slabs(grant.slabs),
                     format_slabs(len(grant.revocations)) if grant.revocations else None,

@@ -8,7 +8,7 @@ import typer
 from memtrade_cli import output
 from memtrade_cli.amounts import format_price, format_slabs
 from memtrade_cli.connection import chosen_zone, connect
-from memtrade_cli.lease_options import ZoneOption
+from memtrade_cli.lease_options import Kind, KindOption, ZoneOption
 from memtrade_cli.output import ConfigOption, JsonOption, TokenOption, UrlOption
 from memtrade_protocol.models import Price, Quote
 from memtrade_protocol.units import format_usd
@@ -19,6 +19,7 @@ app = typer.Typer()
 @app.command()
 def price(
     zone: ZoneOption = None,
+    kind: KindOption = Kind.slabs,
     history: Annotated[bool, typer.Option("--history", help="List past prices.")] = False,
     as_json: JsonOption = False,
     url: UrlOption = None,
@@ -28,7 +29,7 @@ def price(
     """Show what memory costs now, and how much is for sale."""
     zone = chosen_zone(zone, config)
     with connect(url, token, config) as broker:
-        found = list(broker.price_history(zone)) if history else broker.price(zone)
+        found = list(broker.price_history(zone)) if history else broker.price(zone, kind.value)
     if as_json:
         output.print_json(found)
     elif isinstance(found, list):
@@ -54,6 +55,7 @@ def price(
                 "Risk": f"{found.risk * 100:g}% of sold memory revoked early",
                 "Commission": f"{found.commission * 100:g}% of the price",
                 "Zone": found.zone,
+                "Kind": found.kind,
                 "Producers": found.producers,
                 "For sale": format_slabs(found.free_slabs),
                 "Held by floors": format_slabs(found.withheld_slabs),

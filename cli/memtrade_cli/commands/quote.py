@@ -19,6 +19,7 @@ app = typer.Typer()
 def quote(
     size: options.SizeArgument,
     duration: options.DurationOption = options.DEFAULT_DURATION,
+    kind: options.KindOption = options.Kind.slabs,
     min_size: options.MinSizeOption = None,
     zone: options.ZoneOption = None,
     spread: options.SpreadOption = 1,
@@ -36,6 +37,7 @@ def quote(
     request = options.lease_request(
         size,
         duration,
+        kind=kind.value,
         min_size=min_size,
         zone=chosen_zone(zone, config),
         spread=spread,
@@ -58,6 +60,8 @@ def _print_quote(found: Quote, cap: int | None) -> None:
     if limit == "price":
         is_over_cap = cap is not None and found.price_nanousd_per_gib_hour > cap
         limit += ": it is above --max-price" if is_over_cap else ": producers' floors are higher"
+    elif limit == "kind":
+        limit += f": too few producers serve {found.kind} leases"
     risk = f"{found.risk * 100:g}% of sold memory revoked early"
     if found.unforecast_slabs:
         risk += f"; no forecast backs it yet for {format_slabs(found.unforecast_slabs)}"
@@ -68,6 +72,7 @@ def _print_quote(found: Quote, cap: int | None) -> None:
     output.print_report(
         {
             "Size": f"{format_slabs(found.slabs)} ({counted(found.slabs, 'slab')})",
+            "Kind": found.kind,
             "Term": format_duration(found.duration_seconds),
             "Zone": found.zone,
             "Price": format_price(found.price_nanousd_per_gib_hour),
