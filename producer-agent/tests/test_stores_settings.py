@@ -79,7 +79,8 @@ def test_only_a_units_own_delegated_cgroup_is_used_unasked(machine, monkeypatch)
     for path in unit, unit.parent:
         machine.write(path / "cgroup.controllers", "cpu memory")
     machine.join_cgroup(2, "/user.service/agent.service")
-    for marked, found in (unit, unit), (unit.parent, None):
+    for marked, pid, found in (unit, os.getpid(), unit), (unit, 0, None), (unit.parent, "", None):
+        machine.write(unit / "cgroup.procs", pid)
         monkeypatch.setattr(os, "getxattr", lambda path, _, it=marked: b"%d" % (path == it))
         assert cgroups.find_subtree(Kernel(machine.root), None) == found
 

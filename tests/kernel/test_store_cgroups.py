@@ -11,7 +11,7 @@ UNIT = "/sys/fs/cgroup/lender.service"
 
 def test_a_stores_cgroup_follows_its_size_and_is_restored_when_changed(guest):
     guest.output(f"echo +memory > /sys/fs/cgroup/cgroup.subtree_control; mkdir {UNIT}")
-    program = f"{sys.executable} {PROGRAMS}/confine_store.py {UNIT}"
+    program = f"exec {sys.executable} {PROGRAMS}/confine_store.py {UNIT}"
     seen = guest.output(f"echo $$ > {UNIT}/cgroup.procs; {program}", timeout=600)
     guest.output(f"rmdir {UNIT}/agent {UNIT}; rm -r /run/agent")
     assert json.loads(seen) == {

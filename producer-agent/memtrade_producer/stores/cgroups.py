@@ -8,6 +8,8 @@ from memtrade_producer.kernel import Kernel, read_text
 from memtrade_protocol.errors import InvalidInput
 
 AGENT_CGROUP = "agent"
+# What slabd calls a store's cgroup, and its directory.
+STORE_NAMES = "store-[0-9]*-[0-9]*"
 # systemd 251 and later put these on the cgroup of a unit with `Delegate=`.
 DELEGATION_MARKS = ("user.delegate", "trusted.delegate")
 
@@ -18,8 +20,10 @@ def find_subtree(kernel: Kernel, setting: Path | None) -> Path | None:
     if setting is None:
         # `DelegateSubgroup=` starts a unit one level down. Further up is someone else's subtree.
         ours = [top / path for path in (inside, inside.parent)] if kind == "cgroup_v2" else []
-        units = [path for path in ours if path.suffix in (".service", ".scope")][:1]
-        return next((path for path in units if _is_marked(path) and not _fault(path)), None)
+        unit = next((path for path in ours if path.suffix in (".service", ".scope")), None)
+        # A unit with other processes in it was delegated to one of those.
+        is_ours = unit and _is_marked(unit) and set(_members(unit)) <= {str(os.getpid())}
+        return unit if unit and is_ours and not _fault(unit) else None
     subtree = setting if setting.is_relative_to(top) else top / str(setting).lstrip("/")
     if fault := _fault(subtree):
         raise InvalidInput(f"{subtree} {fault}; delegate it, or choose another --store-cgroup")
@@ -30,12 +34,9 @@ def prepare(subtree: Path) -> None:
     """A cgroup cannot both hold processes and limit its children, so the agent steps down."""
     remove_leftovers(subtree)
     try:
-        members = read_text(subtree / "cgroup.procs").split()
-        if str(os.getpid()) in members:
+        if _members(subtree) == [str(os.getpid())]:
             (subtree / AGENT_CGROUP).mkdir(exist_ok=True)
-            for pid in members:
-                with contextlib.suppress(ProcessLookupError):
-                    (subtree / AGENT_CGROUP / "cgroup.procs").write_text(pid)
+            (subtree / AGENT_CGROUP / "cgroup.procs").write_text(str(os.getpid()))
         (subtree / "cgroup.subtree_control").write_text("+memory")
     except OSError as error:
         raise InvalidInput(
@@ -46,9 +47,13 @@ def prepare(subtree: Path) -> None:
 
 def remove_leftovers(subtree: Path) -> None:
     """The kernel refuses for a cgroup that is in use, such as another agent's."""
-    for path in subtree.glob("store-[0-9]*-[0-9]*"):
+    for path in subtree.glob(STORE_NAMES):
         with contextlib.suppress(OSError):
             path.rmdir()
+
+
+def _members(path: Path) -> list[str]:
+    return read_text(path / "cgroup.procs").split()
 
 
 def _is_marked(path: Path) -> bool:

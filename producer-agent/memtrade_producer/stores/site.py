@@ -72,7 +72,8 @@ def prepared_site(settings: ProducerSettings) -> Iterator[Site | None]:
         log.info("offering only slabs, and no redis leases: %s", error)
         site = None
     if site:
-        shutil.rmtree(site.directory, ignore_errors=True)
+        for leftover in site.directory.glob(cgroups.STORE_NAMES):
+            shutil.rmtree(leftover, ignore_errors=True)
         if site.cgroup:
             cgroups.prepare(site.cgroup)
         log.info("redis leases will run %s", site.program)
