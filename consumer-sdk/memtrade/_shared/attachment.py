@@ -112,11 +112,11 @@ class Attachment:
         # The rest may lie with a dead producer, which is no reason to keep a worker from starting.
         self._wait(lambda: all(self.map.routes), PATIENCE_SECONDS)
 
-    def start(self) -> None:
+    def start(self) -> bool:
         with self._changed:
-            if self._started_at is None:
-                threading.Thread(target=self._follow, name="memtrade-lease", daemon=True).start()
+            if self._started_at is None and start_thread(self._follow):
                 self._started_at = time.monotonic()
+            return self._started_at is not None
 
     def await_first_map(self, limit_seconds: float) -> bool:
         """For a process that has only just begun to attach. Says whether it had to wait."""
@@ -138,8 +138,7 @@ class Attachment:
         with self._changed:
             refreshes = self._refreshes
             if self.map is seen and self.error is None and not self._is_refreshing:
-                threading.Thread(target=self._refresh_soon, name="memtrade", daemon=True).start()
-                self._is_refreshing = True
+                self._is_refreshing = start_thread(self._refresh_soon)
             self._wait(
                 lambda: self.map is not seen or self._refreshes > refreshes or bool(self.error),
                 deadline.seconds_left,
@@ -280,6 +279,14 @@ class Attachment:
             self._attaching.release()
             with contextlib.suppress(MemtradeError), self.connect(DETACH_TIMEOUT_SECONDS) as broker:
                 broker.detach(lease_id, self._id)
+
+
+def start_thread(work: Callable[[], None]) -> bool:
+    try:
+        threading.Thread(target=work, name="memtrade-shared", daemon=True).start()
+    except RuntimeError:  # Out of threads, or the interpreter is exiting.
+        return False
+    return True
 
 
 def _mapped(lease: models.Lease, old: Map) -> Map:

@@ -59,7 +59,8 @@ class Entries:
     def read(self, names: Sequence[Name], deadline: Deadline) -> list[bytes | None]:
         trusted = [name for name in dict.fromkeys(names) if name not in self.unsettled]
         deadline.allow_for(keys=len(trusted))
-        answers = self.router.run([_get(name, MAX_HEAD_BYTES) for name in trusted], deadline)
+        requests = [_get(name, MAX_HEAD_BYTES) for name in trusted]
+        answers = self.router.run(requests, deadline, is_repeatable=True)
         values = {}
         for name, answer in zip(trusted, answers, strict=True):
             if answer and (head := self._open(name, answer.route, answer.replies[0])):
@@ -84,7 +85,7 @@ class Entries:
             return pieces
         deadline.allow_for(size_bytes=pieces.length_bytes)
         requests = [_get(name, PIECE_BYTES + TAG_BYTES) for name in pieces.names()]
-        answers = self.router.run(requests, deadline)
+        answers = self.router.run(requests, deadline, is_repeatable=True)
         if any(answer and answer.replies[0] is None for answer in answers):
             return None
         parts = []
@@ -152,7 +153,8 @@ class Entries:
             Request(name.partition, functools.partial(put, index, name), PIECE_BYTES)
             for index, name in enumerate(pieces.names())
         ]
-        if all(map(_is_ok, self.router.run(requests, deadline, awaits_handover=True))):
+        answers = self.router.run(requests, deadline, awaits_handover=True, is_repeatable=True)
+        if all(map(_is_ok, answers)):
             return pieces
         self._tidy([pieces], deadline)
         return None

@@ -10,14 +10,16 @@ from memtrade._shared.stats import Counts
 from memtrade._shared.store import Command, Link, Moved, Store, StoreFailed, checked
 
 # A store drops a client whose buffers grow, so only this much is under way to one at a time.
-WINDOW_BYTES = 1 << 20
+WINDOW_BYTES = 512 << 10
 WINDOW_REQUESTS = 128
+# It also drops one when many fill their buffers at the same time.
+RECONNECTIONS = 2
 
 Result = TypeVar("Result")
 
 
 class Request(NamedTuple):
-    """Commands that are safe to repeat. They depend on the route, which may change meanwhile."""
+    """Commands for one partition. They depend on the route, which may change meanwhile."""
 
     partition: int
     commands: Callable[[Route], list[Command]]
@@ -43,14 +45,21 @@ class Router:
         self._alert = alert
 
     def run(
-        self, requests: Sequence[Request], deadline: Deadline, *, awaits_handover: bool = False
+        self,
+        requests: Sequence[Request],
+        deadline: Deadline,
+        *,
+        awaits_handover: bool = False,
+        is_repeatable: bool = False,
     ) -> list[Answer | None]:
         """None stands for each request that failed.
 
-        Reads need not await a handover: a partition that has moved is empty.
+        Reads need not await a handover: a partition that has moved is empty. Requests that change
+        an entry are not repeatable, since another worker's write may lie between the two attempts.
         """
         answers: list[Answer | None] = [None] * len(requests)
         left = list(range(len(requests)))
+        reconnections = RECONNECTIONS if is_repeatable else 0
         while left and not deadline.has_passed:
             seen = self._attachment.map
             batch = _Batch(requests, answers, deadline)
@@ -61,8 +70,11 @@ class Router:
                 self.suspect(store)
             left = [position for position in left if answers[position] is None]
             is_in_handover = awaits_handover and batch.has_gaps
-            if not self._has_new_map(seen, bool(batch.refusing), is_in_handover, deadline):
+            if self._has_new_map(seen, bool(batch.refusing), is_in_handover, deadline):
+                continue
+            if not (batch.failed and reconnections):
                 break
+            reconnections -= 1
         if left and deadline.has_passed:
             self._counts.add("timeouts")
         return answers

@@ -33,7 +33,7 @@ NEVER = 0
 MAX_VALUE_BYTES = 256 << 20
 # Just under sizes to which allocators round up.
 MAX_INLINE_BYTES = (16 << 10) - 128
-PIECE_BYTES = (256 << 10) - 128
+PIECE_BYTES = (128 << 10) - 128
 MAX_HEAD_BYTES = HEADER.size + MAX_INLINE_BYTES + TAG_BYTES
 HEAD_MARK = b"h"
 PIECE_MARK = b"p"
@@ -72,17 +72,19 @@ class Seal:
     def __init__(self, secret: bytes, cache_name: str) -> None:
         # A slow function, since a producer can test guesses at a secret that a person chose.
         root = Scrypt(FORMAT + b":" + cache_name.encode(), 32, n=1 << 14, r=8, p=1).derive(secret)
-        self._naming_key, self.sealing_key, self.signing_key = (
+        naming_key, self.sealing_key, self.signing_key = (
             HKDFExpand(SHA256(), 32, purpose).derive(root)
             for purpose in (b"names", b"values", b"signatures")
         )
+        self._namer = hmac.new(naming_key, digestmod="sha256")
+        self._key_maker = hmac.new(self.sealing_key, digestmod="sha256")
 
     def name(self, key: bytes) -> Name:
-        digest = hmac.digest(self._naming_key, key, "sha256")
+        digest = _digest(self._namer, key)
         return Name(digest[0] % PARTITIONS, HEAD_MARK + base64.urlsafe_b64encode(digest[1:19]))
 
     def _cipher(self, mark: bytes, salt: bytes) -> AESGCM:
-        return AESGCM(hmac.digest(self.sealing_key, mark + salt, "sha256"))
+        return AESGCM(_digest(self._key_maker, mark + salt))
 
     def seal_head(self, place: bytes, content: bytes | Pieces, expires_at_ms: int) -> bytes:
         """`place` names the lease, the partition's generation and the entry."""
@@ -124,6 +126,13 @@ def claimed_pieces(start: object) -> Pieces | None:
     _, _, length_bytes = HEADER.unpack_from(start)
     is_large = MAX_INLINE_BYTES < length_bytes <= MAX_VALUE_BYTES
     return Pieces(start[HEADER.size :], length_bytes) if is_large else None
+
+
+def _digest(keyed: hmac.HMAC, message: bytes) -> bytes:
+    """Copying is cheaper than keying anew."""
+    copy = keyed.copy()
+    copy.update(message)
+    return copy.digest()
 
 
 def _nonce(index: int) -> bytes:

@@ -95,7 +95,11 @@ class Store:
             connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if not self.grant.tls:
                 return connected
-            self._tls = self._tls or _tls_context(self.grant.certificate)
+            if self._tls is None:
+                context = ssl.create_default_context(cadata=self.grant.certificate)
+                # What the producer names as trusted need not be a root.
+                context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+                self._tls = context
             connected.settimeout(_wait_seconds(deadline))
             return self._tls.wrap_socket(connected, server_hostname=host)
         except BaseException:
@@ -221,14 +225,3 @@ class _BoundedSocket:
 
 def _wait_seconds(deadline: Deadline) -> float:
     return max(deadline.seconds_left, LAST_LOOK_SECONDS)
-
-
-def _tls_context(certificate: str | None) -> ssl.SSLContext:
-    if certificate is None:
-        return ssl.create_default_context()
-    # The broker vouches for this very certificate, whichever names it carries.
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname = False
-    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-    context.load_verify_locations(cadata=certificate)
-    return context

@@ -10,9 +10,8 @@ import threading
 from collections.abc import Iterable
 
 from memtrade._shared.seal import Name
-from memtrade_protocol.models import PARTITIONS
 
-# Beyond this many keys, the whole cache is distrusted and then cleared.
+# Beyond this many keys, their whole partitions are distrusted, and their stores then flushed.
 MAX_KEYS = 100_000
 MAX_DISOWNED_WRITES = 100_000
 
@@ -61,9 +60,12 @@ class Unsettled:
     def add(self, names: Iterable[Name], ticket: int) -> None:
         with self._lock:
             for name in names:
-                self._names[name] = max(ticket, self._names.get(name, ticket))
+                if name.partition in self._partitions:
+                    self.add_partitions([name.partition], ticket)
+                else:
+                    self._names[name] = max(ticket, self._names.get(name, ticket))
             if len(self._names) > MAX_KEYS:
-                self.add_partitions(range(PARTITIONS), self.ticket())
+                self.add_partitions({name.partition for name in self._names}, self.ticket())
                 self._names.clear()
 
     def add_partitions(self, partitions: Iterable[int], ticket: int) -> None:

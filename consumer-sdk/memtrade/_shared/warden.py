@@ -6,7 +6,7 @@ import threading
 import time
 from typing import Literal
 
-from memtrade._shared.attachment import Attachment
+from memtrade._shared.attachment import Attachment, start_thread
 from memtrade._shared.deadline import Deadline
 from memtrade._shared.entries import PROBE_SUFFIX, Entries
 from memtrade._shared.store import Moved, Store, StoreFailed
@@ -36,10 +36,9 @@ class Warden:
         self._is_running = False
 
     def alert(self) -> None:
-        with self._lock, contextlib.suppress(RuntimeError):  # The interpreter is exiting.
+        with self._lock:
             if not self._is_running and self._has_work():
-                threading.Thread(target=self._run, name="memtrade-warden", daemon=True).start()
-                self._is_running = True
+                self._is_running = start_thread(self._run)
 
     def _has_work(self) -> bool:
         if self._attachment.closed or self._attachment.is_released:

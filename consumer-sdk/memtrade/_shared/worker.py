@@ -46,9 +46,8 @@ class Worker:
         if self.attachment.closed:
             raise CacheClosed("this cache is closed; open another with Client.shared_cache()")
         if not self._is_started:
-            self.attachment.start()
+            self._is_started = self.attachment.start()
             self._warden.alert()
-            self._is_started = True
         if timeout_seconds is None:
             return Deadline(self.plan.timeout_seconds, is_elastic=True)
         return Deadline(timeout_seconds)
