@@ -11,7 +11,7 @@ use crate::{Entry, Keyspace, Server};
 
 pub const DATABASES: usize = 16;
 const MARK: u8 = 0xff;
-const SCAN_STEP_KEYS: usize = 4096;
+const FLUSH_STEP_KEYS: usize = 4096;
 const RANDOM_KEY_DRAWS: usize = 64;
 
 pub fn parse_database(text: &[u8]) -> Result<u8> {
@@ -128,7 +128,7 @@ impl Database<'_> {
     }
 
     pub fn for_each_key(&mut self, mut visit: impl FnMut(&[u8])) {
-        scan_to_end(|cursor| self.scan(cursor, SCAN_STEP_KEYS, &mut visit));
+        scan_to_end(|cursor| self.scan(cursor, usize::MAX, &mut visit));
     }
 
     pub fn random_key(&mut self) -> Option<Vec<u8>> {
@@ -158,7 +158,7 @@ impl Database<'_> {
             bits if bits.is_power_of_two() => sizes[bits.ilog2() as usize] = self.keyspace.count(),
             _ => {
                 let mut count = |key: &[u8]| sizes[usize::from(split_stored_key(key).0)] += 1;
-                scan_to_end(|cursor| self.keyspace.scan(cursor, SCAN_STEP_KEYS, &mut count));
+                scan_to_end(|cursor| self.keyspace.scan(cursor, usize::MAX, &mut count));
             }
         }
         sizes
@@ -171,7 +171,7 @@ impl Database<'_> {
         }
         let mut keys = Vec::new();
         scan_to_end(|cursor| {
-            let next = self.scan(cursor, SCAN_STEP_KEYS, |key| keys.push(key.to_vec()));
+            let next = self.scan(cursor, FLUSH_STEP_KEYS, |key| keys.push(key.to_vec()));
             for key in keys.drain(..) {
                 self.delete(&key);
             }

@@ -18,7 +18,8 @@ impl Error {
     }
 
     pub fn quoting(before: &str, argument: &[u8], after: &str) -> Self {
-        Self::coded("ERR", [before.as_bytes(), excerpt(argument, 128), after.as_bytes()].concat())
+        let argument = excerpt(argument, usize::MAX);
+        Self::coded("ERR", [before.as_bytes(), argument, after.as_bytes()].concat())
     }
 
     pub fn syntax() -> Self {

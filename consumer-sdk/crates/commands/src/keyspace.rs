@@ -61,7 +61,8 @@ pub trait Keyspace {
     fn delete(&mut self, key: &[u8]) -> bool;
 
     /// Visits about `count` keys and returns the next cursor. A scan starts and ends at 0, and
-    /// visits exactly once each key that exists throughout. Any cursor and count must be safe.
+    /// visits each key that exists throughout, but none twice in one call. Any cursor and count
+    /// must be safe.
     fn scan(&mut self, cursor: u64, count: usize, visit: &mut dyn FnMut(&[u8])) -> u64;
 
     fn random_key(&mut self) -> Option<Vec<u8>>;

@@ -6,6 +6,9 @@ use crate::handlers::{
     scan, strings, transactions,
 };
 
+/// How much of an unknown request its error repeats.
+const QUOTED_BYTES: usize = 128;
+
 pub struct Command {
     /// A subcommand is written `client|id`.
     pub name: &'static str,
@@ -193,13 +196,12 @@ pub fn find_by_name(args: Args) -> Result<&'static Command> {
     command.subcommands.iter().find(|subcommand| is(word, subcommand.last_word())).ok_or_else(
         || {
             let advice = format!("'. Try {} HELP.", command.name.to_uppercase());
-            Error::quoting("unknown subcommand '", word, &advice)
+            Error::quoting("unknown subcommand '", excerpt(word, QUOTED_BYTES), &advice)
         },
     )
 }
 
 fn unknown(args: Args) -> Error {
-    const QUOTED_BYTES: usize = 128;
     let mut quoted = Vec::new();
     for arg in &args[1..] {
         if quoted.len() >= QUOTED_BYTES {

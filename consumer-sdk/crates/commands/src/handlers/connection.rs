@@ -62,26 +62,22 @@ pub fn hello(call: &mut Call, args: Args) -> Result {
         Some(Some(_)) => return Err(Error::coded("NOPROTO", "unsupported protocol version")),
         Some(None) => return Err(Error::new("Protocol version is not an integer or out of range")),
     };
-    let (mut credentials, mut name) = (None, None);
     let mut options = args.get(2..).unwrap_or_default();
     loop {
         options = match options {
             [] => break,
             [option, user, password, rest @ ..] if is(option, "auth") => {
-                credentials = Some((user, password));
+                log_in(call, user, password)?;
                 rest
             }
             [option, text, rest @ ..] if is(option, "setname") => {
-                name = Some(label("Client names", text)?);
+                call.state.client.name.replace(label("Client names", text)?);
                 rest
             }
             [option, ..] => {
                 return Err(Error::quoting("Syntax error in HELLO option '", option, "'"));
             }
         };
-    }
-    if let Some((user, password)) = credentials {
-        log_in(call, user, password)?;
     }
     if !call.state.is_authenticated {
         return Err(Error::coded(
@@ -90,9 +86,6 @@ pub fn hello(call: &mut Call, args: Args) -> Result {
              <user> <pass> option can be used to authenticate the client and select the RESP \
              protocol version at the same time",
         ));
-    }
-    if let Some(name) = name {
-        call.state.client.name.replace(name);
     }
     call.state.client.resp3.set(resp3);
     call.reply.resp3 = resp3;
