@@ -161,12 +161,13 @@ def test_forked_workers_connect_for_themselves_and_count_atomically(market, site
     (outcome,) = run_program(
         market,
         f"""
-        import threading, time
+        import gc, threading, time
         from django.conf import settings
         settings.configure(SECRET_KEY={SECRET!r}, CACHES={{"default": {from_environment!r}}})
         from django.core.cache import cache
         cache.close()
         threads = threading.active_count()
+        memtrade.Client().account(), gc.freeze()  # Children start and exit sooner.
         children = []
         for child in range(4):
             if not (pid := os.fork()):

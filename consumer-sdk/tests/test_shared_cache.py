@@ -23,7 +23,7 @@ from tests.support.shared_cache import (
 )
 
 # For calls that are bound to fail, and wait this long to do so.
-BRIEF = "100ms"
+BRIEF = "50ms"
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +66,8 @@ def test_sixteen_workers_start_at_once_are_all_killed_and_find_their_data(market
         market,
         f"""
         import multiprocessing, signal
-        memtrade.Client, memtrade.SharedCache  # Imported once, which is all that workers inherit.
+        # Slow imports happen here, once. Workers inherit no cache.
+        memtrade.SharedCache, memtrade.Client().account()
         context = multiprocessing.get_context("fork")
 
         def square(number):
@@ -109,9 +110,11 @@ def test_forked_children_attach_for_themselves_and_never_repeat_a_salt(market, c
     (outcome,) = run_program(
         market,
         f"""
+        import gc
         market = memtrade.Client()
         cache = market.shared_cache({shared.name!r}, "64MiB", secret={SECRET!r}, timeout="30s")
         cache.set("parent", b"before")
+        gc.freeze()  # Children exit sooner.
         children = []
         for child in range(4):
             if not (pid := os.fork()):
@@ -271,17 +274,18 @@ LIES = {
 }
 
 
-@pytest.mark.parametrize("lie", LIES)
-def test_a_lying_store_costs_misses_and_a_failed_write_hides_the_old_value(network, remote, lie):
-    values = fill(remote, 3)
-    with network.fault(LIES[lie]):
-        assert remote.get("key:0", timeout=BRIEF) is None
-        assert remote.set("key:1", b"new", timeout=BRIEF) is False
-        assert remote.delete("key:2", timeout=BRIEF) is None
-    assert remote.get_many(["key:1", "key:2"], timeout=BRIEF) == [None, None]
-    network.restore()
-    assert remote.sync()
-    wait_until(lambda: remote.get_many(values) == [values["key:0"], None, None])
+def test_a_lying_store_costs_misses_and_a_failed_write_hides_the_old_value(network, remote):
+    values = dict.fromkeys(["read", "set", "deleted"], b"old")
+    for name, lie in LIES.items():
+        wait_until(lambda: remote.set_many(values) == 3)
+        with network.fault(lie):
+            assert remote.get("read", timeout=BRIEF) is None, name
+            assert remote.set("set", b"new", timeout=BRIEF) is False, name
+            assert remote.delete("deleted", timeout=BRIEF) is None, name
+        assert remote.get_many(["set", "deleted"]) == [None, None], name
+        network.restore()
+        assert remote.sync(), name
+        wait_until(lambda: remote.get_many(values) == [b"old", None, None])
 
 
 def test_what_a_worker_failed_to_change_is_removed_for_the_others_too(network, remote, shared):

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
+from memtrade_cli.local_market import LocalMarket
 from memtrade_protocol import models
 from memtrade_protocol.client import BrokerClient
 from memtrade_protocol.units import MIB
@@ -16,23 +17,22 @@ from tests.support.shared_cache import StoreProxy, attach, new_cache, store_clie
 SERVERS = ["redis-server", "valkey-server"]
 
 
-@pytest.fixture(scope="module")
-def market(start_module_market, tmp_path_factory):
+class MixedMarket(LocalMarket):
     """One producer for each server. The second speaks TLS."""
-    certificate, key = write_certificate(tmp_path_factory.mktemp("tls"))
-    market = start_module_market(
-        producers=2,
-        producer_settings={"store_server": SERVERS[0]},
-        broker_settings={"heartbeat_timeout": "30s"},
-    )
-    market.stop_producer(1)
-    market._producer_settings |= {
-        "store_server": SERVERS[1],
-        "store_tls_certificate": certificate,
-        "store_tls_key": key,
-    }
-    market.start_producer(1)
-    return market
+
+    def _launch_producer(self, name, token, state_dir):
+        self._producer_settings["store_server"] = SERVERS[len(self.producers)]
+        if self.producers:
+            certificate, key = write_certificate(self.directory)
+            self._producer_settings |= {"store_tls_certificate": certificate, "store_tls_key": key}
+        return super()._launch_producer(name, token, state_dir)
+
+
+@pytest.fixture(scope="module")
+def market(tmp_path_factory):
+    settings = {"heartbeat_timeout": "30s"}
+    with MixedMarket(tmp_path_factory.mktemp("market"), broker_settings=settings) as running:
+        yield running
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import threading
 import time
 from typing import Literal
 
-from memtrade._shared.attachment import Attachment, start_thread
+from memtrade._shared.attachment import Attachment, Route, start_thread
 from memtrade._shared.deadline import Deadline
 from memtrade._shared.entries import PROBE_SUFFIX, Entries
 from memtrade._shared.store import Moved, Store, StoreFailed
@@ -76,7 +76,7 @@ class Warden:
             return False
         started_at = time.monotonic()
         try:
-            store.ask([("GET", route.prefix + PROBE_SUFFIX)], 0, Deadline(self._timeout_seconds))
+            _probe(route, Deadline(self._timeout_seconds))
         except (StoreFailed, Moved) as error:
             # A store that refuses one partition may well serve the others.
             is_down = isinstance(error, StoreFailed)
@@ -96,3 +96,12 @@ class Warden:
             report = models.LeaseReport(failures=[failure])
             self._attachment.change(lambda broker, lease_id: broker.report(lease_id, report))
             logger.warning("reported the store at %s as %s", store.grant.address, reason)
+
+
+def _probe(route: Route, deadline: Deadline) -> None:
+    commands = [("GET", route.prefix + PROBE_SUFFIX)]
+    try:
+        route.store.ask(commands, 0, deadline)
+    except StoreFailed:  # One broken connection does not make a dead store.
+        route.store.disconnect()
+        route.store.ask(commands, 0, deadline)
