@@ -3,6 +3,7 @@
 import os
 import random
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 
 import memtrade
@@ -14,8 +15,11 @@ LEASE_BYTES = 256 * MIB
 CHURN_TURNOVERS = 8
 SMALLEST_BYTES, LARGEST_BYTES = 32, 64 * KIB
 KEY_BYTES = 17
-# Apart by a quarter of a doubling, so that one of them finds the hash table at its emptiest.
-ENTRY_COUNTS = (930_000, 1_100_000, 1_300_000, 1_550_000)
+# They span a growth of the hash table, so that one of them finds it at about its emptiest.
+ENTRY_COUNTS = (930_000, 1_150_000, 1_300_000, 1_550_000)
+# A lease holds 0.93 and 1.2 million of these; the second comes soon after the table has grown.
+EVICTING_VALUE_BYTES = (272, 208)
+EVICTING_TURNOVERS = 3
 
 
 def _payload_share(cache: memtrade.Cache) -> float:
@@ -73,6 +77,17 @@ def _resident_bytes_per_entry(url: str, token: str) -> list[float]:
         return costs
 
 
+def _resident_bytes_per_entry_when_full(url: str, token: str, value_bytes: int) -> float:
+    """As above, but only a cache that evicts has a history."""
+    with memtrade.Client(url, token) as client, client.cache(LEASE_BYTES) as cache:
+        value, before = bytes(value_bytes), resident_bytes(os.getpid())
+        for number in range(EVICTING_TURNOVERS * LEASE_BYTES // value_bytes):
+            cache.set(f"{number:0{KEY_BYTES}}", value)
+        assert cache.sync()
+        assert cache.stats().evictions > len(cache)
+        return (resident_bytes(os.getpid()) - before) / len(cache) - KEY_BYTES
+
+
 def measure() -> list[Figure]:
     with one_producer_market() as market:
         with (
@@ -80,14 +95,24 @@ def measure() -> list[Figure]:
             client.cache(LEASE_BYTES) as cache,
         ):
             uniform, churned = _uniform_share(cache), _lowest_share_under_churn(cache)
-        with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
+        with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as fresh:
             job = fresh.submit(_resident_bytes_per_entry, market.url, market.consumer_token)
             costs = job.result()
+            when_full = partial(
+                _resident_bytes_per_entry_when_full, market.url, market.consumer_token
+            )
+            full_costs = list(fresh.map(when_full, EVICTING_VALUE_BYTES))
     peer = f"1 KiB values; Redis {_redis_uniform_share():.2f} of its resident size"
     mix = f"32 B to 64 KiB, lowest of {CHURN_TURNOVERS} turnovers"
-    spread = f"resident; highest of {', '.join(f'{cost:.1f}' for cost in costs)}"
+    spread, full_spread = (
+        f"resident; highest of {', '.join(f'{cost:.1f}' for cost in each)}"
+        for each in (costs, full_costs)
+    )
     return [
         Figure("payload per leased byte", uniform, peer, at_least=0.93),
         Figure("the same after mixed churn", churned, mix, at_least=0.8),
         Figure("consumer bytes per entry beside the key", max(costs), spread, at_most=64),
+        Figure(
+            "the same while evicting, with the history", max(full_costs), full_spread, at_most=64
+        ),
     ]

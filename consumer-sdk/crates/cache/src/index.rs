@@ -1,10 +1,10 @@
 //! Key to entry. The entries lie in one dense array, so that eviction can sample them evenly.
 
 use ahash::RandomState;
-use hashbrown::HashTable;
 
 use crate::eviction::{Eviction, Usage};
 use crate::keys::{KeyRef, Keys};
+use crate::positions::Positions;
 use crate::space::Place;
 
 pub(crate) const NEVER: u64 = u64::MAX;
@@ -44,7 +44,7 @@ pub(crate) fn row_bytes(key: &[u8]) -> usize {
 
 #[derive(Default)]
 pub(crate) struct Index {
-    positions: HashTable<u32>,
+    positions: Positions,
     rows: Vec<Row>,
     keys: Keys,
     hasher: RandomState,
@@ -61,21 +61,21 @@ impl Index {
     }
 
     pub fn table_bytes(&self) -> usize {
-        self.positions.allocation_size()
+        self.positions.bytes()
     }
 
     pub fn find(&self, key: &[u8]) -> Option<usize> {
-        let is_match = |&position: &u32| self.key(position as usize) == key;
-        self.positions.find(self.hasher.hash_one(key), is_match).map(|&found| found as usize)
+        self.positions.find(self.hasher.hash_one(key), |position| self.key(position) == key)
     }
 
     /// Brings what `find` needs for these keys into the CPU's cache. One lookup is a chain of three
     /// memory misses; taking each step for all keys at once lets the misses overlap.
     pub fn warm(&self, keys: &[&[u8]]) {
         let hashes: Vec<u64> = keys.iter().map(|key| self.hasher.hash_one(key)).collect();
-        let likely = hashes.iter().filter_map(|&hash| self.positions.find(hash, |_| true).copied());
-        let positions: Vec<u32> = likely.collect();
-        let rows = positions.iter().map(|&position| &self.rows[position as usize]);
+        std::hint::black_box(hashes.iter().fold(0, |all, &hash| all | self.positions.peek(hash)));
+        let likely = hashes.iter().filter_map(|&hash| self.positions.find(hash, |_| true));
+        let positions: Vec<usize> = likely.collect();
+        let rows = positions.iter().map(|&position| &self.rows[position]);
         let stored: Vec<(Place, KeyRef)> = rows.map(|row| (row.entry.place, row.key)).collect();
         let first_bytes = stored.iter().filter_map(|&(_, key)| self.keys.get(key).first());
         std::hint::black_box((first_bytes.fold(0, |all, byte| all | byte), &stored));
@@ -109,29 +109,22 @@ impl Index {
     /// `key` must not be present.
     pub fn insert(&mut self, key: &[u8], entry: Entry) {
         let Self { positions, rows, keys, hasher } = self;
-        let position = u32::try_from(rows.len()).expect("the store bounds its entries");
+        assert!(u32::try_from(rows.len()).is_ok(), "the store bounds its entries");
         rows.push(Row { entry, key: keys.add(key) });
-        let hash_of = |&position: &u32| hasher.hash_one(keys.get(rows[position as usize].key));
-        positions.insert_unique(hasher.hash_one(key), position, hash_of);
+        positions.push(rows.len() - 1, |position| hasher.hash_one(keys.get(rows[position].key)));
     }
 
     /// The last entry takes the freed position. So a walk from the end to the start sees every
     /// entry that stays throughout, whatever is removed meanwhile.
     pub fn remove(&mut self, position: usize) -> Entry {
         let last = self.rows.len() - 1;
-        self.slot_of(position).remove();
+        self.positions.remove(self.hasher.hash_one(self.key(position)), position);
         if position != last {
-            *self.slot_of(last).get_mut() = position as u32;
+            self.positions.renumber(self.hasher.hash_one(self.key(last)), last, position);
         }
         let row = self.rows.swap_remove(position);
         self.keys.remove(row.key);
         row.entry
-    }
-
-    fn slot_of(&mut self, position: usize) -> hashbrown::hash_table::OccupiedEntry<'_, u32> {
-        let hash = self.hasher.hash_one(self.key(position));
-        let slot = self.positions.find_entry(hash, |&found| found as usize == position);
-        slot.expect("every row is in the table")
     }
 }
 

@@ -15,6 +15,7 @@ mod keys;
 pub mod keyspace;
 mod near;
 mod policy;
+mod positions;
 mod replay;
 mod space;
 mod stats;
