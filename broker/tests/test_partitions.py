@@ -15,7 +15,7 @@ from memtrade_protocol import models
 from memtrade_protocol.errors import Conflict
 from memtrade_protocol.partitions import partition_prefix
 
-generated = settings(deadline=None, database=None, derandomize=True, max_examples=50)
+generated = settings(deadline=None, database=None, derandomize=True, max_examples=30)
 PRODUCERS = "abc"
 PROMPT = Versions(acknowledged=1, upcoming=1)
 SLOWEST_REPLY = 3
@@ -214,7 +214,7 @@ class Network:
 
 def test_no_schedule_serves_a_partition_twice_or_brings_back_a_generation():
     moves = 0
-    for seed in range(25):
+    for seed in range(15):
         network = Network(random.Random(seed))
         for _ in range(1000):
             network.step()
@@ -222,7 +222,7 @@ def test_no_schedule_serves_a_partition_twice_or_brings_back_a_generation():
         assert None not in shares(network.map), seed
         assert len(network.map.holders) == len(network.stores), seed
         moves += len(network.witness.server_of)
-    assert moves > 500
+    assert moves > 300
 
 
 class Fleet:

@@ -35,6 +35,7 @@ def test_only_producers_that_serve_a_kind_count_for_it(world):
     assert refused_for(consumer, wish(11, kind="redis")) == "capacity"
 
 
+@pytest.mark.parametrize("backend", ["sqlite"])
 def test_a_plain_lease_keeps_to_few_machines_as_it_grows_and_shrinks(world):
     small, large = world.redis_machine(3), world.redis_machine(6, cpu_idle=0)
     consumer = world.consumer()
