@@ -1,4 +1,4 @@
-"""The gateway as a server: its lease, its limits and its failures. Commands are tested elsewhere."""
+"""The gateway as a server: its lease, its limits and its failures."""
 
 import os
 import random

@@ -95,6 +95,13 @@ impl Table {
         })
     }
 
+    /// Makes the next lookups of these keys faster, by taking their memory misses all at once.
+    pub fn warm(&self, keys: &[&[u8]]) {
+        if let Ok(core) = self.cache.core() {
+            core.lock().index.warm(keys);
+        }
+    }
+
     /// Counts as a use of the key, and returns whether it exists.
     pub fn touch(&self, key: &[u8]) -> bool {
         let Ok(core) = self.cache.core() else { return false };

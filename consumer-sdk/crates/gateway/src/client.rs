@@ -235,6 +235,9 @@ impl Client {
         if !self.may_run() {
             return;
         }
+        if self.requests.len() > 1 {
+            keyspace.warm(&self.likely_keys());
+        }
         let output_limit = self.output.len() + BATCH_BYTES;
         let (mut used_places, mut args) = (0, Vec::new());
         while let Some(request) = self.requests.front().filter(|_| self.output.len() < output_limit)
@@ -270,6 +273,19 @@ impl Client {
                 (self.input, self.arguments) = Default::default();
             }
         }
+    }
+
+    /// The first argument of each request, which is nearly always its key.
+    fn likely_keys(&self) -> Vec<&[u8]> {
+        let (mut start, mut first_place) = (self.run, 0);
+        let mut keys = Vec::with_capacity(self.requests.len());
+        for request in &self.requests {
+            if request.arguments > 1 {
+                keys.push(&self.input[start..][self.arguments[first_place + 1].clone()]);
+            }
+            (start, first_place) = (start + request.length, first_place + request.arguments);
+        }
+        keys
     }
 
     pub fn send(&mut self) {

@@ -82,6 +82,10 @@ impl LeasedKeyspace {
         self.now_ms > self.batch_started_at_ms + SLOW_BATCH_MS && may_add_data(args)
     }
 
+    pub fn warm(&self, keys: &[&[u8]]) {
+        self.table.warm(keys);
+    }
+
     pub fn start_command(&mut self) {
         (self.now_ms, self.read_bytes) = (self.table.read_clock_ms(), 0);
     }
