@@ -56,7 +56,7 @@ def test_options_reach_the_lease(client):
         ({"transport": "rdma"}, "rdma is not available"),
         ({"transport": "cxl"}, "cxl is not available"),
         ({"transport": "udp"}, "not a transport"),
-        ({"local": "1MiB"}, "near cache is not available"),
+        ({"local": "64"}, "too small to hold values"),
         ({"timeout": 0}, "above zero"),
         ({"weights": {"latancy": 1}}, "latancy"),
     ],

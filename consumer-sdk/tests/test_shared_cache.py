@@ -52,12 +52,10 @@ def network(market):
 
 @pytest.fixture
 def remote(market, network, shared):
-    """Another worker, behind `network`. It cannot reach the broker, so it reports no store."""
+    """Another worker, behind `network`. Its reports are lost, so the store stays."""
     with connect(market, network.url) as client:
-        cache = attach(client, shared.name)
-        network.has_broker = False
-        yield cache
-        network.has_broker = True
+        network.passes_reports = False
+        yield attach(client, shared.name)
 
 
 def test_sixteen_workers_start_at_once_are_all_killed_and_find_their_data(market, client):

@@ -49,6 +49,7 @@ class StoreProxy(proxy.MarketProxy):
         super().__init__(broker_url)
         self.has_broker = True
         self.follows_polls = True
+        self.passes_reports = True
         # While it is a list, requests go there with their connections, and not to the stores.
         self.withheld = None
         self._http.RequestHandlerClass = _BrokerRelay
@@ -85,7 +86,8 @@ class StoreProxy(proxy.MarketProxy):
 
 class _BrokerRelay(proxy._BrokerRelay):
     def forward(self):
-        if self.server.proxy.has_broker:
+        network = self.server.proxy
+        if network.has_broker and (network.passes_reports or not self.path.endswith("/reports")):
             super().forward()
         else:
             self.close_connection = True

@@ -1,6 +1,8 @@
 """The shared cache: one named lease of Redis stores, used by any number of processes.
 
 cache, async_cache    the public methods
+dispatch              takes coroutines' calls to threads, in order
+worker                what one process holds, and checks on input
 entries               reads and writes of sealed values, in pieces if they are large
 seal                  names and encryption
 unsettled             writes that failed, whose keys this process must not read

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import threading
 import time
 from typing import Literal
@@ -57,13 +58,14 @@ class Warden:
                     return
 
     def _examine(self, store: Store) -> None:
+        self._fails_probe(store)
+        if self._attachment.error:
+            return
+        failing_seconds = time.monotonic() - (store.failing_since or math.inf)
         with contextlib.suppress(MemtradeError):  # With no broker, it is reported later.
             if store.is_corrupt:
                 self._report(store, "corrupt")
-            if not self._fails_probe(store) or self._attachment.error:
-                return
-            assert store.failing_since is not None
-            if time.monotonic() - store.failing_since >= self._unreachable_seconds:
+            elif failing_seconds >= self._unreachable_seconds:
                 # A report ends the store for every worker, so rule out a stale map first.
                 version = self._attachment.refresh().version
                 if self._fails_probe(store) and self._attachment.refresh().version == version:
@@ -91,11 +93,10 @@ class Warden:
         return False
 
     def _report(self, store: Store, reason: Literal["unreachable", "corrupt"]) -> None:
-        if self._attachment.error is None:
-            failure = models.FailureReport(grant_id=store.grant.id, reason=reason)
-            report = models.LeaseReport(failures=[failure])
-            self._attachment.change(lambda broker, lease_id: broker.report(lease_id, report))
-            logger.warning("reported the store at %s as %s", store.grant.address, reason)
+        failure = models.FailureReport(grant_id=store.grant.id, reason=reason)
+        report = models.LeaseReport(failures=[failure])
+        self._attachment.change(lambda broker, lease_id: broker.report(lease_id, report))
+        logger.warning("reported the store at %s as %s", store.grant.address, reason)
 
 
 def _probe(route: Route, deadline: Deadline) -> None:
