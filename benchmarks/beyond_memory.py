@@ -108,7 +108,8 @@ def _against_disk(client: memtrade.Client, records: Mapping[str, bytes]) -> Iter
                 yield Figure(
                     f"{share:.0%} beyond memory: {measure_name} latency, disk / lease",
                     statistics.median(a / b for a, b in zip(disk, lease, strict=True)),
-                    f"disk {statistics.median(disk):.1f} us, lease {statistics.median(lease):.1f} us",
+                    f"disk {statistics.median(disk):.1f} us, "
+                    f"lease {statistics.median(lease):.1f} us",
                 )
 
 
