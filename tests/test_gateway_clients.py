@@ -142,9 +142,8 @@ def test_redis_py_transactions_lose_no_update(client):
 def test_perl_client(gateway):
     if run("perl", "-MRedis", "-e", "1").returncode:
         pytest.skip("needs Perl's Redis module (libredis-perl)")
-    results, error = output("perl", "-e", PERL_PROGRAM, f"{gateway.host}:{gateway.port}").split(
-        "\n", 1
-    )
+    printed = output("perl", "-e", PERL_PROGRAM, f"{gateway.host}:{gateway.port}")
+    results, error = printed.split("\n", 1)
     assert results == "105,12,greeting,visits,master"
     assert "ERR value is not an integer or out of range" in error
 

@@ -66,6 +66,8 @@ class RandomCommands:
         return [request]
 
     def spoil(self, request):
+        if request[:3] == ["CONFIG", "SET", "maxmemory"]:
+            return request  # Junk could be a size, and only Redis takes a size of 0.
         match self.random.randrange(24):
             case 0 if len(request) > 1:
                 return request[:-1]
