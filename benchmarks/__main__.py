@@ -10,7 +10,17 @@ from rich.table import Table
 
 from benchmarks.figures import Figure
 
-SUITES = ["agent_cost", "cache_speed", "cache_space", "give_back", "placement", "sim_scaling"]
+SUITES = [
+    "agent_cost",
+    "beyond_memory",
+    "cache_speed",
+    "cache_space",
+    "gateway_speed",
+    "give_back",
+    "hit_ratio",
+    "placement",
+    "sim_scaling",
+]
 
 
 def main() -> None:

@@ -57,8 +57,8 @@ class Client:
         takes `budget` ("$0.05/h"; a bare number is dollars an hour), `value_per_hit`
         ("$0.10/million"; a bare number is dollars a hit), `max_size` and `review_interval`.
 
-        Of the cache: `protection`, `timeout`, `transport`, `local`. Of its placement: `name`,
-        `zone`, `min_size`, `spread`, `max_price` (dollars per GiB-hour), `max_latency`,
+        Of the cache: `protection`, `timeout`, `transport`, `policy`, `local`. Of its placement:
+        `name`, `zone`, `min_size`, `spread`, `max_price` (dollars per GiB-hour), `max_latency`,
         `bandwidth`, `weights`, `risk`, `queue`.
         """
         plan = plan_cache(size, duration, options, self._zone)
