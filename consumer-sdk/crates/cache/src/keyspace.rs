@@ -73,13 +73,16 @@ impl Table {
         &self.cache
     }
 
-    /// Unix time. When the system's clock is set, keys keep the time that they had left.
-    pub fn read_clock_ms(&mut self) -> u64 {
+    pub fn now_ms(&self) -> u64 {
+        self.opened_at_ms + self.opened_at.elapsed().as_millis() as u64
+    }
+
+    /// When the system's clock has been set, keys keep the time that they had left.
+    pub fn follow_system_clock(&mut self) {
         let (system_ms, open_ms) = (unix_ms(), self.opened_at.elapsed().as_millis() as u64);
         if system_ms.abs_diff(self.opened_at_ms + open_ms) > CLOCK_STEP_MS {
             self.opened_at_ms = system_ms.saturating_sub(open_ms);
         }
-        self.opened_at_ms + open_ms
     }
 
     pub fn record(&self, key: &[u8]) -> Option<Record> {

@@ -41,10 +41,10 @@ pub struct LeasedKeyspace {
 }
 
 impl LeasedKeyspace {
-    pub fn new(mut table: Table, sizer: Arc<Sizer>, config: &Config) -> Self {
+    pub fn new(table: Table, sizer: Arc<Sizer>, config: &Config) -> Self {
         Self {
             growth: Growth::new(table.cache().clone(), sizer.clone()),
-            now_ms: table.read_clock_ms(),
+            now_ms: table.now_ms(),
             batch_started_at_ms: 0,
             table,
             sizer,
@@ -70,10 +70,11 @@ impl LeasedKeyspace {
 
     pub fn start_batch(&mut self) {
         self.growth.start_batch();
+        self.table.follow_system_clock();
         if !self.expected.is_empty() {
             self.fetch_from(0);
         }
-        self.batch_started_at_ms = self.table.read_clock_ms();
+        self.batch_started_at_ms = self.table.now_ms();
     }
 
     /// Writes wait when they outrun a producer. Then a client gets one a batch, so that others'
@@ -87,7 +88,7 @@ impl LeasedKeyspace {
     }
 
     pub fn start_command(&mut self) {
-        (self.now_ms, self.read_bytes) = (self.table.read_clock_ms(), 0);
+        (self.now_ms, self.read_bytes) = (self.table.now_ms(), 0);
     }
 
     pub fn end_batch(&mut self) {

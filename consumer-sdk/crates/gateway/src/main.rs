@@ -35,6 +35,10 @@ const CURVE_HALF_LIFE: Duration = Duration::from_secs(600);
 const LISTEN_BACKLOG: i32 = 4096;
 const USAGE: &str = "this program is started by `memtrade gateway`; run that";
 
+/// Values are allocated on one thread and freed on another, which costs glibc a tenth of a `SET`.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 type Outcome<T> = Result<T, Box<dyn Error>>;
 
 fn main() -> ExitCode {
