@@ -308,6 +308,19 @@ def test_idle_strangers_make_way_for_the_consumer(lender):
     assert consumer.recv(7) == b"+PONG\r\n"
 
 
+@on_both
+def test_a_slab_holds_all_its_connections_and_then_the_idlest_makes_way(lender):
+    lender.assign()
+    connections = [lender.socket() for _ in range(256)]
+    for connection in [*connections, connections[0]]:
+        connection.sendall(b"PING\r\n")
+        assert connection.recv(7) == b"+PONG\r\n"
+    assert lender.client().info()["evicted_clients"] == 0
+    assert is_closed(connections[1])
+    connections[0].sendall(b"PING\r\n")
+    assert connections[0].recv(7) == b"+PONG\r\n"
+
+
 def test_a_store_ends_at_expiry_with_nobody_to_tell_it(lender):
     lender.assign()
     store, connection = lender.store(), lender.socket()

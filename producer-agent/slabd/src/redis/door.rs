@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -33,6 +33,7 @@ pub struct Visitor {
     pub stream: TcpStream,
     pub logged_in: AtomicBool,
     pub dismissed: AtomicBool,
+    pub active_at: Mutex<Instant>,
 }
 
 impl Door {
@@ -86,17 +87,24 @@ impl Door {
         }
     }
 
-    /// When full, the oldest stranger makes way, or idlers could lock the consumer out.
+    /// When full, the oldest stranger makes way, or else the connection that has been idle longest.
+    /// Idlers could otherwise lock a worker out, which would then report the store as dead.
     fn let_in(&self, stream: TcpStream) -> Option<Arc<Visitor>> {
         let limit = sizing::max_connections(self.shared.state.lock().limit_bytes);
         let mut visitors = self.visitors.lock();
         let visitors = visitors.as_mut()?;
         if visitors.len() >= limit {
-            let stranger = visitors.iter().position(|it| !it.logged_in.load(Ordering::Relaxed))?;
-            visitors.remove(stranger).dismiss();
+            let stranger = visitors.iter().position(|it| !it.logged_in.load(Ordering::Relaxed));
+            let idlest = || (0..visitors.len()).min_by_key(|&at| *visitors[at].active_at.lock());
+            let leaving = stranger.or_else(idlest)?;
+            visitors.remove(leaving).dismiss();
         }
-        let visitor =
-            Arc::new(Visitor { stream, logged_in: false.into(), dismissed: false.into() });
+        let visitor = Arc::new(Visitor {
+            stream,
+            logged_in: false.into(),
+            dismissed: false.into(),
+            active_at: Instant::now().into(),
+        });
         visitors.push(Arc::clone(&visitor));
         Some(visitor)
     }

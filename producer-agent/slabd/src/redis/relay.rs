@@ -40,6 +40,7 @@ pub fn run(
     let (mut requests, mut replies) = (Lane::new()?, Lane::new()?);
     let mut login = Some(Login::new());
     let pay = |bytes: &[u8]| {
+        *visitor.active_at.lock() = Instant::now();
         while let Some(wait) = throttle(bytes.len() as u64) {
             if visitor.dismissed.load(Ordering::Relaxed) {
                 return Err(io::Error::from(ErrorKind::ConnectionAborted));

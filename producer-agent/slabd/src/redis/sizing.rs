@@ -13,6 +13,8 @@ const PROGRAM_BYTES: u64 = 12 * MIB;
 const MAX_BUFFER_BYTES: u64 = 512 * MIB;
 const CONNECTIONS_PER_SLAB: u64 = 256;
 const MAX_CONNECTIONS: u64 = 2048;
+/// What a server allocates for a connection that carries only small requests.
+const CONNECTION_BYTES: u64 = 48 << 10;
 /// Evicting and defragmenting get this long to show before more data is given up.
 const PATIENCE: Duration = Duration::from_millis(500);
 
@@ -30,12 +32,13 @@ pub fn max_connections(size_bytes: u64) -> usize {
     (size_bytes / u64::from(SLAB_BYTES) * CONNECTIONS_PER_SLAB).min(MAX_CONNECTIONS) as usize
 }
 
-/// Clients' buffers count towards `maxmemory`, so they are kept to under a tenth of it.
+/// Clients' buffers count towards `maxmemory`, so one client's are kept to under a tenth of it.
 pub fn settings(size_bytes: u64, data_bytes: u64) -> [(&'static str, String); 5] {
     let buffer_bytes = (size_bytes / 16).min(MAX_BUFFER_BYTES);
+    let all_buffers_bytes = buffer_bytes + max_connections(size_bytes) as u64 * CONNECTION_BYTES;
     [
         ("maxmemory", data_bytes.to_string()),
-        ("maxmemory-clients", buffer_bytes.to_string()),
+        ("maxmemory-clients", all_buffers_bytes.to_string()),
         ("client-output-buffer-limit", format!("normal {buffer_bytes} 0 0")),
         ("client-query-buffer-limit", buffer_bytes.to_string()),
         ("proto-max-bulk-len", (buffer_bytes / 2).to_string()),
