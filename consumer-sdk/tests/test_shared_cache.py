@@ -2,15 +2,20 @@
 
 import asyncio
 import itertools
+import os
 import struct
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 
 import memtrade
 from memtrade._shared import unsettled
+from memtrade._shared.deadline import Deadline
+from memtrade._shared.link import StoreFailed
 from memtrade._shared.seal import HEADER, SALT_BYTES, Forged, Pieces, Seal
+from memtrade._shared.store import Store
 from memtrade_protocol.units import MIB
 from tests.support.consumer import PATIENT, connect, count_hits, fill, run_program, wait_until
 from tests.support.shared_cache import (
@@ -130,6 +135,70 @@ def test_forked_children_attach_for_themselves_and_never_repeat_a_salt(market, c
         assert len({head[:SALT_BYTES] for head in store.mget(store.scan_iter(count=5000))}) == 2001
 
 
+def test_a_fork_that_runs_no_hooks_shares_no_connection(market, shared):
+    (outcome,) = run_program(
+        market,
+        f"""
+        import ctypes
+        market = memtrade.Client()
+        cache = market.shared_cache({shared.name!r}, "64MiB", secret={SECRET!r}, timeout="30s")
+        cache.set("key", b"value")
+
+        def ports():
+            (store,) = cache._attachment.map.stores.values()
+            return [link._socket.getsockname()[1] for link in store._idle]
+
+        parents = ports()
+        if not (pid := ctypes.PyDLL(None).fork()):  # As uWSGI does it.
+            os._exit(cache.get("key") != b"value" or ports() == parents)
+        code = os.waitpid(pid, 0)[1]
+        print(json.dumps([code, cache.get("key").decode(), ports() == parents]))
+        """,
+    )
+    assert outcome == [0, "value", True]
+
+
+def test_many_threads_move_large_values_over_a_few_connections(shared, store):
+    common = os.urandom(2 * MIB)
+    assert shared.set("common", common)
+    before = store.info()["total_connections_received"]
+
+    def work(number):
+        own = os.urandom(200_000)
+        return shared.set(str(number), own), shared.get_many([str(number), "common"]) == [
+            own,
+            common,
+        ]
+
+    with ThreadPoolExecutor(32) as threads:
+        assert list(threads.map(work, range(32))) == [(True, True)] * 32
+        assert store.info()["total_connections_received"] - before <= 4
+        # An update needs a second connection for its pieces, and must not wait for a turn.
+        assert all(threads.map(lambda key: shared._update(str(key), lambda old: old), range(32)))
+
+
+def test_a_dropped_connection_is_retried_unless_it_carried_a_set(network, remote):
+    def drop(times):
+        left = iter(range(times))
+        return lambda reply: [reply] if next(left, None) is None else hang_up(reply)
+
+    assert remote.set_many({"read": b"value", "deleted": b"value"}) == 2
+    with network.fault(drop(4)):
+        assert remote.get("read") == b"value"
+    with network.fault(drop(1)):
+        assert remote.delete("deleted") is not None
+    with network.fault(drop(1)):
+        assert remote.set("set", b"value") is False
+
+
+def test_a_certificate_that_is_not_one_costs_a_miss(client, shared):
+    (grant,) = client.lease(shared.lease_id).grants
+    for certificate in ("not PEM", "n\u00f6t PEM"):
+        store = Store(grant.model_copy(update={"tls": True, "certificate": certificate}))
+        with pytest.raises(StoreFailed):
+            store.ask([("PING",)], 0, Deadline(5))
+
+
 def test_a_lease_outlasts_its_workers_by_its_linger_and_release_ends_it_for_all(client):
     name = unique_name()
     first = attach(client, name, linger="1s")
@@ -165,8 +234,9 @@ def test_options_that_cannot_work_are_refused_before_anything_is_leased(client):
     ]:
         with pytest.raises(memtrade.InvalidInput, match=complaint):
             client.shared_cache(**usual | wrong)
-    with pytest.raises(TypeError, match="unknown option 'local'"):
-        client.shared_cache(**usual, local="1MiB")
+    for option, value in {"local": "1MiB", "policy": "lru"}.items():
+        with pytest.raises(TypeError, match=f"'{option}' is only for a private cache"):
+            client.shared_cache(**usual | {option: value})
     with pytest.raises(memtrade.NoCapacity):
         client.shared_cache(**usual | {"size": "100GiB"})
     assert [it for it in client.leases("active") if it.name == "refused"] == []

@@ -21,8 +21,10 @@ class MixedMarket(LocalMarket):
     """One producer for each server. The second speaks TLS."""
 
     def _launch_producer(self, name, token, state_dir):
-        self._producer_settings["store_server"] = SERVERS[len(self.producers)]
-        if self.producers:
+        names = [producer.name for producer in self.producers]
+        number = [*names, name].index(name)
+        self._producer_settings["store_server"] = SERVERS[number]
+        if number:
             certificate, key = write_certificate(self.directory)
             self._producer_settings |= {"store_tls_certificate": certificate, "store_tls_key": key}
         return super()._launch_producer(name, token, state_dir)
@@ -169,6 +171,22 @@ def test_a_failing_store_is_reported_and_replaced(market, client, network, share
     assert before - {grant.id for grant in client.lease(shared.lease_id).grants}
     wait_until(lambda: count_hits(shared, values) < 39 and shared.stats().served_share == 1)
     assert round_trips(shared)
+
+
+def test_a_killed_producer_costs_misses_and_leaves_no_old_value(market, client, shared):
+    values = fill(shared, 40)
+    market.kill_producer(1)
+    try:
+        wait_until(lambda: count_hits(shared, values) < 40)
+        newer = dict.fromkeys(values, b"newer")
+        stored = shared.set_many(newer, timeout="2s")
+        assert 0 < stored == count_hits(shared, newer) < 40
+    finally:
+        market.start_producer(1)
+    assert shared.sync()
+    wait_until(lambda: shared.stats().served_share == 1)
+    assert set(attach(client, shared.name).get_many(values)) == {b"newer", None}
+    wait_until(lambda: shared.set_many(values) == count_hits(shared, values) == 40)
 
 
 def test_it_works_until_expiry_without_the_broker_and_then_takes_a_new_lease(market, client):

@@ -72,7 +72,7 @@ class Attachment:
         self._refreshed_at = -math.inf
         self._refreshes = 0
         for store in self._map.stores.values():
-            store.disconnect()
+            store.forget_parent()
 
     def connect(self, timeout_seconds: float = 10.0) -> BrokerClient:
         return BrokerClient(self._url, self._token, timeout_seconds=timeout_seconds)
@@ -296,6 +296,7 @@ def _mapped(lease: models.Lease, old: Map) -> Map:
         if grant.id in serving:
             kept = old.stores.get(grant.id)
             stores[grant.id] = kept if kept and kept.is_reached_like(grant) else Store(grant)
+            stores[grant.id].grant = grant
     routes: list[Route | None] = [None] * models.PARTITIONS
     for number, partition in enumerate(lease.partitions):
         if store := stores.get(partition.grant_id or ""):

@@ -26,9 +26,9 @@ from memtrade._shared import census
 from memtrade._shared.deadline import Deadline
 from memtrade._shared.dispatch import SharedDispatcher
 from memtrade._shared.entries import Entry
+from memtrade._shared.link import StoreFailed
 from memtrade._shared.plan import SharedPlan
 from memtrade._shared.stats import SharedCacheStats
-from memtrade._shared.store import StoreFailed
 from memtrade._shared.worker import Worker, checked_ttl
 from memtrade_protocol import models
 from memtrade_protocol.units import SLAB_BYTES

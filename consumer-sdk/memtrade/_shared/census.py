@@ -6,8 +6,9 @@ from collections import Counter
 
 from memtrade._shared.attachment import Map
 from memtrade._shared.deadline import Deadline
+from memtrade._shared.link import Moved, StoreFailed
 from memtrade._shared.seal import HEAD_MARK
-from memtrade._shared.store import Moved, Store, StoreFailed
+from memtrade._shared.store import Store
 
 INFO_BYTES = 64 << 10
 SCAN_STEP = 2000

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from memtrade._shared.attachment import Attachment, Route
 from memtrade._shared.deadline import Deadline
+from memtrade._shared.link import Command, Link, Moved, StoreFailed, checked
 from memtrade._shared.router import Answer, Request, Router
 from memtrade._shared.seal import (
     CLEAR_BYTES,
@@ -27,7 +28,7 @@ from memtrade._shared.seal import (
     content_for,
 )
 from memtrade._shared.stats import Counts
-from memtrade._shared.store import Command, Link, Moved, Store, StoreFailed, checked
+from memtrade._shared.store import Store
 from memtrade._shared.unsettled import Unsettled
 from memtrade_protocol.models import PARTITIONS
 
@@ -164,7 +165,7 @@ class Entries:
         for pieces in unused:
             if isinstance(pieces, Pieces) and len(names) < MAX_TIDIED_PIECES:
                 names += pieces.names()
-        self.router.run([_simple(name, "DEL") for name in names], deadline)
+        self.router.run([_simple(name, "DEL") for name in names], deadline, is_repeatable=True)
 
     def delete(self, names: Iterable[Name], deadline: Deadline, ticket: int) -> int | None:
         """How many were there, or None if any may still be."""
@@ -190,7 +191,9 @@ class Entries:
             Request(name.partition, functools.partial(commands, name), 0, CLEAR_BYTES)
             for name in names
         ]
-        answers = self.router.run(requests, deadline, awaits_handover=awaits_handover)
+        answers = self.router.run(
+            requests, deadline, awaits_handover=awaits_handover, is_repeatable=True
+        )
         existed = {
             name: answer.replies[1] == 1
             for name, answer in zip(names, answers, strict=True)

@@ -12,6 +12,10 @@ from memtrade_protocol.models import LeaseCreate, Weights
 
 DEFAULT_LINGER = "1h"
 MIN_SECRET_BYTES = 16
+_PRIVATE_OPTIONS = {
+    "local": "a near cache would not see other workers' writes",
+    "policy": "a shared cache's stores always evict by LRU",
+}
 
 
 class PlacementOptions(TypedDict, total=False):
@@ -50,6 +54,9 @@ def plan_shared_cache(
     options: Mapping[str, Any],
     default_zone: str | None,
 ) -> SharedPlan:
+    for option, reason in _PRIVATE_OPTIONS.items():
+        if option in options:
+            raise TypeError(f"{option!r} is only for a private cache: {reason}")
     _options._refuse_unknown(options, SharedCacheOptions.__annotations__)
     if options.get("protection") not in (None, "encrypt"):
         raise InvalidInput("a shared cache is always encrypted; leave protection out")

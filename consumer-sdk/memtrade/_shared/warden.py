@@ -10,7 +10,8 @@ from typing import Literal
 from memtrade._shared.attachment import Attachment, Route, start_thread
 from memtrade._shared.deadline import Deadline
 from memtrade._shared.entries import PROBE_SUFFIX, Entries
-from memtrade._shared.store import Moved, Store, StoreFailed
+from memtrade._shared.link import Moved, StoreFailed
+from memtrade._shared.store import Store
 from memtrade_protocol import models
 from memtrade_protocol.errors import MemtradeError
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import threading
 import weakref
 from collections.abc import Iterable
 
@@ -20,10 +21,14 @@ MAX_KEY_BYTES = 65_535
 MAX_CLOSING_SECONDS = 2.0
 
 _workers: "weakref.WeakSet[Worker]" = weakref.WeakSet()
+_pid = os.getpid()
+# One for each process, since a parent's may have been held when it forked.
+_fork_locks: dict[int, threading.RLock] = {}
 
 
 class Worker:
     def __init__(self, url: str, token: str, plan: SharedPlan) -> None:
+        _notice_fork()
         self.plan = plan
         self.seal = Seal(plan.secret, plan.name)
         self.attachment = Attachment(url, token, plan.request)
@@ -43,6 +48,7 @@ class Worker:
 
     def deadline(self, timeout_seconds: float | None) -> Deadline:
         """When a call made now is due. The first call after a fork attaches the child."""
+        _notice_fork()
         if self.attachment.closed:
             raise CacheClosed("this cache is closed; open another with Client.shared_cache()")
         if not self._is_started:
@@ -104,6 +110,7 @@ class Worker:
             )
 
     def close(self) -> None:
+        _notice_fork()
         if self._is_started and not self.attachment.closed:
             self.entries.settle(Deadline(min(self.plan.timeout_seconds, MAX_CLOSING_SECONDS)))
         self.attachment.close()
@@ -139,9 +146,15 @@ def _value_bytes(value: object) -> bytes:
         raise TypeError(f"a value is bytes or a buffer, not {kind}; encode it first") from None
 
 
-def _after_fork() -> None:
-    for worker in list(_workers):
-        worker.forget_parent()
+def _notice_fork() -> None:
+    """Calls look too, since a server that forks in C, as uWSGI does, runs no hook."""
+    global _pid
+    if _pid != (pid := os.getpid()):
+        with _fork_locks.setdefault(pid, threading.RLock()):
+            if _pid != pid:
+                for worker in list(_workers):
+                    worker.forget_parent()
+                _pid = pid
 
 
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(after_in_child=_notice_fork)
