@@ -186,7 +186,7 @@ impl Store {
     }
 
     /// Gives the key's value a new place, unless it has changed since `old_version` was read.
-    /// None if there is no room, and then the value stays where it is.
+    /// None if there is no room, and then the value stays where it is, unless a producer has just failed.
     pub fn relocate(
         &mut self,
         key: &[u8],
@@ -194,16 +194,30 @@ impl Store {
         value: &Sealed,
         may_evict: bool,
     ) -> Option<FullLinks> {
-        if self.find_version(key, old_version).is_none() {
+        let Some(position) = self.find_version(key, old_version) else {
             return Some(FullLinks::new());
+        };
+        // A large value may lie mostly on slabs that stay. Room for a second copy would evict others.
+        let (room, wanted) = (self.space.room(), u64::from(footprint(value.bytes.len() as u32)));
+        let reuses_place =
+            may_evict && (room.free_bytes + 1..=room.capacity_bytes).contains(&wanted);
+        if reuses_place {
+            self.vacate(position);
         }
-        let place = self.allocate(value, may_evict)?;
+        let Some(place) = self.allocate(value, may_evict) else {
+            if reuses_place && let Some(position) = self.find_version(key, old_version) {
+                self.remove(position);
+                self.counts.lost_entries += 1;
+            }
+            return None;
+        };
         let Some(position) = self.find_version(key, old_version) else {
             // It was the one to be evicted.
             self.space.free(&Entry::at(place, value.version, value.bytes.len() as u32));
             return Some(FullLinks::new());
         };
-        let entry = Entry { place, version: value.version, ..*self.index.entry(position) };
+        let (version, sealed_bytes) = (value.version, value.bytes.len() as u32);
+        let entry = Entry { place, version, sealed_bytes, ..*self.index.entry(position) };
         self.vacate(position);
         *self.index.entry_mut(position) = entry;
         self.near.follow(old_version, value.version);
