@@ -101,6 +101,8 @@ class TestStarting:
             (["--host", "0.0.0.0"], "MEMTRADE_GATEWAY_PASSWORD"),
             (["--password-file", os.devnull], "is empty"),
             (["--min-size", "1GiB"], "not enough memory"),
+            (["--min-size", "2GiB"], "needs a --size of"),
+            (["--local", "256"], "--local cannot be 256"),
             (["--token", "wrong"], "token"),
         ],
     )
@@ -206,6 +208,22 @@ class TestConnections:
             client.mget(["large"] * 1000)
         assert client.mget(["large"] * 10) == [value_of(1, MIB)] * 10
 
+    def test_a_transaction_is_charged_for_its_replies_and_not_its_reads(self, client):
+        client.set("log", bytes(MIB))
+        transaction = client.pipeline()
+        for _ in range(20):
+            transaction.append("log", "x")
+        assert transaction.execute() == [MIB + number for number in range(1, 21)]
+        for _ in range(20):
+            transaction.get("log")
+        with pytest.raises(redis.ResponseError, match="max-buffers"):
+            transaction.execute()
+
+    def test_a_queued_transaction_counts_towards_the_buffers(self, gateway):
+        request = b"*2\r\n$4\r\nECHO\r\n$%d\r\n%b\r\n" % (MIB, bytes(MIB))
+        with connect(gateway) as connection, pytest.raises(ConnectionError):
+            connection.sendall(b"MULTI\r\n" + request * 100)
+
     def test_clients_beyond_the_limit_are_told_so(self, gateway):
         connections = [connect(gateway) for _ in range(21)]
         assert read_to_end(connections[-1]) == b"-ERR max number of clients reached\r\n"
@@ -256,6 +274,24 @@ class TestSize:
         client.delete(*set(kept) - set(left))
         eventually(lambda: slabs() == 1)
         assert all(client.get(number) == value_of(number) for number in left)
+
+    def test_a_shrink_moves_a_value_that_spans_slabs_without_evicting(self, client):
+        # The first slab is too full for the large value's tail, which gets a third to itself.
+        keys = load(client, 60)
+        client.setrange("large", 70 * MIB - 1, "x")
+        client.delete(*range(0, keys, 2))
+        client.config_set("maxmemory", "128mb")
+        eventually(lambda: client.info()["leased_bytes"] == 128 * MIB)
+        assert (client.dbsize(), client.strlen("large")) == (keys // 2 + 1, 70 * MIB)
+        client.config_set("maxmemory", "256mb")
+
+    def test_a_value_that_would_grow_too_large_stays_as_it_was(self, client):
+        client.set("log", "first")
+        client.config_set("maxmemory", "1gb")
+        with pytest.raises(redis.ResponseError, match="the limit is 256 MiB"):
+            client.setrange("log", 256 * MIB, "x")
+        client.config_set("maxmemory", "256mb")
+        assert client.get("log") == b"first"
 
     def test_it_takes_what_supply_there_is_and_then_evicts(self, gateway, client, broker):
         request = LeaseCreate(slabs=SUPPLY_SLABS - 2, duration_seconds=600, queue_seconds=60)

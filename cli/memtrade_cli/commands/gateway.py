@@ -28,6 +28,7 @@ PASSWORD_VARIABLE = "MEMTRADE_GATEWAY_PASSWORD"
 # Well within what a client may send before it has logged in.
 MAX_PASSWORD_BYTES = 4096
 MAX_TIMEOUT_SECONDS = 60
+MIN_LOCAL_BYTES = 4 * units.KIB
 MIN_BUFFER_BYTES = 16 * units.MIB
 # For the connections to producers and to the broker.
 SPARE_DESCRIPTORS = 256
@@ -85,6 +86,7 @@ def gateway(
     The lease starts small, follows the data up to --size, and is released on exit.
     """
     secret = _choose_password(password, password_file)
+    least_slabs = _least_slabs(size, min_size, spread)
     largest = options.lease_request(
         size,
         duration,
@@ -99,7 +101,6 @@ def gateway(
         weight=weight,
         queue_seconds=units.parse_duration(queue),
     )
-    least_slabs = max(largest.spread, options.if_given(options.parse_slabs, min_size) or 1)
     first = largest.model_copy(update={"slabs": least_slabs, "min_slabs": least_slabs})
     settings = {
         "lease": first.model_dump(mode="json", exclude_none=True),
@@ -108,7 +109,8 @@ def gateway(
         "address": _listen_address(host, port, has_password=secret is not None),
         "password": secret,
         "policy": policy,
-        "local_bytes": _parse_local_size("--local", local, 0),
+        "local_bytes": units.parse_size(local)
+        and _parse_local_size("--local", local, MIN_LOCAL_BYTES),
         "timeout_seconds": _parse_timeout(timeout),
         "max_clients": _allow_clients(max_clients),
         "max_buffer_bytes": _parse_local_size("--max-buffers", max_buffers, MIN_BUFFER_BYTES),
@@ -118,6 +120,14 @@ def gateway(
     with connect(url, token, config) as broker:
         settings |= {"url": broker.url, "token": broker.token}
     _become_gateway(settings)
+
+
+def _least_slabs(size: str, min_size: str | None, spread: int) -> int:
+    slabs = max(spread, options.if_given(options.parse_slabs, min_size) or 1)
+    if slabs > options.parse_slabs(size):
+        flag = f"--spread {spread}" if slabs == spread else f"--min-size {min_size}"
+        raise InvalidInput(f"{flag} needs a --size of {format_slabs(slabs)} or more, not {size}")
+    return slabs
 
 
 def _choose_password(given: str | None, file: Path | None) -> str | None:

@@ -192,7 +192,8 @@ impl Cache {
         stored.is_some()
     }
 
-    fn check_value(&self, value: &[u8]) -> Result<(), CacheError> {
+    /// Whether a value this large can be stored at all.
+    pub fn check_value(&self, value: &[u8]) -> Result<(), CacheError> {
         let (length, overhead) = (value.len(), self.core.sealer.overhead_bytes());
         if length > MAX_VALUE_BYTES {
             let complaint =

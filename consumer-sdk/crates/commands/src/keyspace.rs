@@ -40,6 +40,9 @@ pub trait Keyspace {
     /// Unix time. It should stand still during one `Session::execute`.
     fn now_ms(&self) -> u64;
 
+    /// The next command of an `EXEC` is about to run, and the reply has this many bytes so far.
+    fn start_queued_command(&mut self, _reply_bytes: usize) {}
+
     /// `Ok(None)` means that the key is gone for good. A value that may come back is a fault.
     fn get(&mut self, key: &[u8]) -> Result<Option<&[u8]>, Fault>;
 

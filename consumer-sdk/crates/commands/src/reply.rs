@@ -53,8 +53,12 @@ impl<'a> Reply<'a> {
         Ok(())
     }
 
+    pub fn written_bytes(&self) -> usize {
+        self.out.len() - self.start
+    }
+
     pub fn check_room(&self, more_bytes: usize) -> Result {
-        if self.out.len() - self.start + more_bytes > MAX_REPLY_BYTES {
+        if self.written_bytes() + more_bytes > MAX_REPLY_BYTES {
             return Err(Error::new("the reply would exceed 512 MiB; ask for less at a time"));
         }
         Ok(())

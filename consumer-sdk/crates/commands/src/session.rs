@@ -59,6 +59,12 @@ impl Session {
         self.state.is_authenticated
     }
 
+    /// What its queued commands and its watches take.
+    pub fn held_bytes(&self) -> usize {
+        let State { transaction, watches, .. } = &self.state;
+        transaction.as_ref().map_or(0, Transaction::size_bytes) + watches.size_bytes()
+    }
+
     /// Visits the keys whose values this request will probably `get`. It is only a hint.
     pub fn keys_to_prefetch(&self, args: &[&[u8]], mut visit: impl FnMut(&[u8])) {
         if args.is_empty() || !self.is_authenticated() {

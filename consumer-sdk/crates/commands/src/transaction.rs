@@ -26,8 +26,8 @@ impl Transaction {
         if self.is_doomed {
             return Ok(());
         }
-        let bytes = self.bytes.len() + args.iter().map(|arg| arg.len()).sum::<usize>();
-        if bytes + (self.lengths.len() + args.len()) * OVERHEAD_BYTES > MAX_QUEUED_BYTES {
+        let added_bytes: usize = args.iter().map(|arg| arg.len() + OVERHEAD_BYTES).sum();
+        if self.size_bytes() + added_bytes > MAX_QUEUED_BYTES {
             self.doom();
             return Err(Error::new("a transaction may queue at most 128 MiB of commands"));
         }
@@ -37,6 +37,10 @@ impl Transaction {
             self.bytes.extend_from_slice(arg);
         }
         Ok(())
+    }
+
+    pub fn size_bytes(&self) -> usize {
+        self.bytes.len() + self.lengths.len() * OVERHEAD_BYTES
     }
 
     pub fn len(&self) -> usize {

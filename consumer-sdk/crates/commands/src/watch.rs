@@ -63,6 +63,10 @@ impl Watches {
         Ok(())
     }
 
+    pub fn size_bytes(&self) -> usize {
+        self.size_bytes.min(MAX_WATCHED_BYTES)
+    }
+
     pub fn any_changed(&self, all: &WatchedKeys, keyspace: &mut dyn Keyspace) -> bool {
         let all = all.0.borrow();
         self.overflowed

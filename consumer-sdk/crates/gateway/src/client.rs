@@ -109,7 +109,8 @@ impl Client {
     }
 
     pub fn buffered_bytes(&self) -> usize {
-        self.filled - self.run + self.unsent_bytes()
+        let session_bytes = if self.is_closed() { 0 } else { self.session.held_bytes() };
+        self.filled - self.run + self.unsent_bytes() + session_bytes
     }
 
     pub fn is_closed(&self) -> bool {

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use memtrade_cache::MAX_VALUE_BYTES;
 use memtrade_cache::keyspace::{Batch, Table};
 use memtrade_commands::{Entry, Facts, Fault, Keyspace};
 use memtrade_wire::SLAB_BYTES;
@@ -38,6 +39,8 @@ pub struct LeasedKeyspace {
     /// What the current command has read, and may read. This bounds its reply.
     read_bytes: usize,
     max_read_bytes: usize,
+    /// The current command has read a value, so what it writes may be made from that.
+    has_read: bool,
 }
 
 impl LeasedKeyspace {
@@ -55,6 +58,7 @@ impl LeasedKeyspace {
             batch: Batch::default(),
             single: Batch::default(),
             read_bytes: 0,
+            has_read: false,
             max_read_bytes: config.max_buffer_bytes / 2,
         }
     }
@@ -88,7 +92,7 @@ impl LeasedKeyspace {
     }
 
     pub fn start_command(&mut self) {
-        (self.now_ms, self.read_bytes) = (self.table.now_ms(), 0);
+        (self.now_ms, self.read_bytes, self.has_read) = (self.table.now_ms(), 0, false);
     }
 
     pub fn end_batch(&mut self) {
@@ -128,6 +132,11 @@ impl Keyspace for LeasedKeyspace {
         self.now_ms
     }
 
+    /// What earlier commands read but did not reply with, as `APPEND` does, is no longer held.
+    fn start_queued_command(&mut self, reply_bytes: usize) {
+        (self.read_bytes, self.has_read) = (self.read_bytes.min(reply_bytes), false);
+    }
+
     fn get(&mut self, key: &[u8]) -> Result<Option<&[u8]>, Fault> {
         // A value that is moved to another slab gets a new version, and is then fetched again.
         let record = loop {
@@ -142,6 +151,7 @@ impl Keyspace for LeasedKeyspace {
             self.fetch(key);
         };
         self.read_bytes += record.length;
+        self.has_read = true;
         let value = self.batch.value(record.version).or_else(|| self.single.value(record.version));
         value.map(Some).ok_or_else(|| Fault::Unavailable(UNREACHABLE.into()))
     }
@@ -156,11 +166,17 @@ impl Keyspace for LeasedKeyspace {
     }
 
     fn set(&mut self, key: &[u8], value: &[u8], expires_at_ms: Option<u64>) -> Result<(), Fault> {
-        // A write that fails loses the old value, after which a counter would start again.
-        if self.read_bytes > 0 && self.table.cache().usable_slabs() == 0 {
+        // A write that fails loses the old value, after which a counter or a log would start again.
+        if self.has_read && self.table.cache().usable_slabs() == 0 {
             return Err(Fault::Unavailable(NOT_STORED.into()));
         }
-        self.growth.make_room(key, value);
+        if value.len() <= MAX_VALUE_BYTES {
+            self.growth.make_room(key, value);
+        }
+        if self.has_read {
+            let fits = self.table.cache().check_value(value);
+            fits.map_err(|error| Fault::Refused(error.to_string()))?;
+        }
         match self.table.write(key, value, expires_at_ms) {
             Ok(true) => Ok(()),
             Ok(false) if self.table.cache().usable_slabs() == 0 => {

@@ -33,7 +33,10 @@ pub fn exec(call: &mut Call, _: Args) -> Result {
         Err(error) if !command.has_flag("write") && command.name != "select" => {
             error.write(call.reply.out);
         }
-        _ => call.run(command, args),
+        _ => {
+            call.db.keyspace.start_queued_command(call.reply.written_bytes());
+            call.run(command, args);
+        }
     });
     Ok(())
 }
