@@ -10,7 +10,7 @@ use memtrade_lease::{Broker, GrantSlabs, LeaseError, LeaseState};
 use memtrade_transport::{Pool, Protection, Sealer};
 use memtrade_wire::SLAB_BYTES;
 
-use crate::fetch::Values;
+use crate::fetch::{Reader, Values};
 use crate::near::copy_if_it_fits;
 use crate::policy::Policy;
 use crate::stats::Stats;
@@ -154,7 +154,7 @@ impl Cache {
     ) -> Result<Values, CacheError> {
         let (core, start) = (self.core()?, Instant::now());
         keys.iter().try_for_each(|key| check_key(key))?;
-        Ok(core.fetch(keys, |bytes| core.deadline(start, timeout, bytes), true))
+        Ok(core.fetch(keys, |bytes| core.deadline(start, timeout, bytes), Reader::Caller))
     }
 
     /// Returns how many were stored. A key that was not has lost its old value all the same.

@@ -27,6 +27,16 @@ const WARM_KEYS: usize = 64;
 /// A larger batch takes too long for the reader of one of its keys to wait for.
 const FOLLOWED_BATCH_BYTES: usize = 1 << 20;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reader {
+    /// One of many threads, which share their fetches.
+    Caller,
+    /// A server's only thread, which has just looked its keys up and left out the repeats.
+    Server,
+    /// The cache itself. Its reads are neither counted nor make an entry recent.
+    Keeper,
+}
+
 /// The values of a batch, in one buffer.
 #[derive(Default)]
 pub struct Values {
@@ -74,6 +84,10 @@ impl Values {
         self.slots.iter().map(|slot| Some((slot.version, self.value(slot)?)))
     }
 
+    pub(crate) fn get(&self, number: usize) -> Option<&[u8]> {
+        self.value(&self.slots[number])
+    }
+
     fn value(&self, slot: &Slot) -> Option<&[u8]> {
         (slot.state == SlotState::Hit).then(|| &self.buffer[slot.start..][..slot.length])
     }
@@ -83,11 +97,12 @@ impl Values {
     }
 
     /// Says what to fetch. A read that `may_share` can follow others, and be followed.
-    fn plan(&mut self, store: &mut Store, keys: &[&[u8]], is_use: bool, may_share: bool) -> Plan {
+    fn plan(&mut self, store: &mut Store, keys: &[&[u8]], reader: Reader, may_share: bool) -> Plan {
+        let is_use = reader != Reader::Keeper;
         let mut plan = Plan { buffer_bytes: self.buffer.len(), ..Plan::default() };
         plan.pieces.reserve(keys.len());
         for (number, slot) in self.slots_in(SlotState::Wanted) {
-            if number % WARM_KEYS == 0 && keys.len() > 1 {
+            if number % WARM_KEYS == 0 && keys.len() > 1 && reader != Reader::Server {
                 store.index.warm(&keys[number..keys.len().min(number + WARM_KEYS)]);
             }
             let Some(position) = store.find_live(keys[number]) else {
@@ -214,18 +229,19 @@ impl Plan {
 }
 
 impl Core {
-    /// `deadline` is told how many bytes are wanted. `is_use` is false for the cache's own reads,
-    /// which are neither counted nor make an entry recent.
+    /// `deadline` is told how many bytes are wanted.
     pub(crate) fn fetch(
         &self,
         keys: &[&[u8]],
         deadline: impl Fn(usize) -> Instant,
-        is_use: bool,
+        reader: Reader,
     ) -> Values {
+        let is_use = reader != Reader::Keeper;
         let mut values = Values { buffer: Vec::new(), slots: vec![Slot::default(); keys.len()] };
         let mut store = self.lock();
         for attempt in 0..ATTEMPTS {
-            let mut plan = values.plan(&mut store, keys, is_use, attempt == 0);
+            let may_share = attempt == 0 && reader != Reader::Server;
+            let mut plan = values.plan(&mut store, keys, reader, may_share);
             drop(store);
             let deadline = deadline(plan.buffer_bytes);
             values.fetch(&plan, deadline);

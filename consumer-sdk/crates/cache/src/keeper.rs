@@ -8,6 +8,7 @@ use ahash::AHashMap;
 use memtrade_transport::Slab;
 
 use crate::cache::Core;
+use crate::fetch::Reader;
 use crate::store::Store;
 
 const TICK: Duration = Duration::from_millis(250);
@@ -99,7 +100,8 @@ impl Core {
 
     fn move_keys(&self, keys: &[&[u8]], may_evict: bool) {
         let started_at = Instant::now();
-        let values = self.fetch(keys, |bytes| self.deadline(started_at, None, bytes), false);
+        let values =
+            self.fetch(keys, |bytes| self.deadline(started_at, None, bytes), Reader::Keeper);
         for (key, found) in keys.iter().zip(values.versioned()) {
             let Some((old_version, value)) = found else { continue };
             let sealed = self.seal(value);

@@ -1,7 +1,6 @@
 //! What a server needs of a cache beyond `get` and `set`: absolute expiries, versions, scans of any
 //! page size, and how full it is. Only [`Table::read`] and [`Table::write`] wait for the network.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -10,15 +9,13 @@ use memtrade_lease::Broker;
 use memtrade_wire::SLAB_BYTES;
 
 use crate::cache::{Cache, CacheError, Key, Options};
-use crate::index::NEVER;
+use crate::fetch::{Reader, Values};
+use crate::index::{Entry, NEVER};
 use crate::stats::Counts;
+use crate::store::{FRAGMENTATION_PARTS, INDEX_PARTS};
 
 /// A smaller gap between the system's clock and the cache's is not worth moving expiries for.
 const CLOCK_STEP_MS: u64 = 1000;
-/// The store evicts once its index is as large as one part in this many of the lease.
-const INDEX_PARTS: u64 = 2;
-/// The store evicts for want of a fitting hole once less than one part in this many is free.
-const FRAGMENTATION_PARTS: u64 = 12;
 
 /// What is known of a value without fetching it.
 #[derive(Debug, Clone, Copy)]
@@ -115,35 +112,32 @@ impl Table {
     /// Fetches the first of `keys`, and as many of the next as keep the batch within `max_bytes`.
     pub fn read(&self, keys: &[&[u8]], max_bytes: usize) -> Batch {
         let Ok(core) = self.cache.core() else { return Batch::default() };
-        let (mut versions, mut total_bytes) = (Vec::with_capacity(keys.len()), 0);
-        let store = core.lock();
+        let (mut wanted, mut total_bytes) = (Vec::with_capacity(keys.len()), 0);
+        let mut batch = Batch { slots: AHashMap::with_capacity(keys.len()), ..Batch::default() };
+        let mut store = core.lock();
         store.index.warm(keys);
-        for key in keys {
-            let entry = store.index.find(key).map(|position| store.index.entry(position));
-            total_bytes += entry.map_or(0, |entry| entry.sealed_bytes as usize);
-            if total_bytes > max_bytes && !versions.is_empty() {
-                break;
+        for &key in keys {
+            if let Some(position) = store.index.find(key) {
+                let Entry { version, sealed_bytes, .. } = *store.index.entry(position);
+                if batch.has_tried(version) {
+                    store.touch(position);
+                    store.counts.collapsed_reads += 1;
+                    batch.keys += 1;
+                    continue;
+                }
+                total_bytes += sealed_bytes as usize;
+                if total_bytes > max_bytes && !wanted.is_empty() {
+                    break;
+                }
+                batch.slots.insert(version, wanted.len());
             }
-            versions.push(entry.map(|entry| entry.version));
+            wanted.push(key);
+            batch.keys += 1;
         }
         drop(store);
         let start = Instant::now();
         let deadline = |bytes| core.deadline(start, None, bytes);
-        let values = core.fetch(&keys[..versions.len()], deadline, true);
-        let mut batch = Batch {
-            keys: versions.len(),
-            bytes: Vec::with_capacity(values.iter().flatten().map(<[u8]>::len).sum()),
-            places: AHashMap::with_capacity(versions.len()),
-        };
-        for (found, wanted) in values.versioned().zip(versions) {
-            if let Some((version, value)) = found {
-                let start = batch.bytes.len();
-                batch.bytes.extend_from_slice(value);
-                batch.places.insert(version, Some(start..batch.bytes.len()));
-            } else if let Some(version) = wanted {
-                batch.places.entry(version).or_insert(None);
-            }
-        }
+        batch.values = core.fetch(&wanted, deadline, Reader::Server);
         batch
     }
 
@@ -214,18 +208,20 @@ impl Table {
 pub struct Batch {
     /// How many of the keys it covers.
     pub keys: usize,
-    bytes: Vec<u8>,
-    places: AHashMap<u64, Option<Range<usize>>>,
+    values: Values,
+    /// Where in `values` each version that was asked for is.
+    slots: AHashMap<u64, usize>,
 }
 
 impl Batch {
     pub fn has_tried(&self, version: u64) -> bool {
-        self.places.contains_key(&version)
+        self.slots.contains_key(&version)
     }
 
-    /// None if the value was not asked for or did not arrive.
+    /// None if the value was not asked for or did not arrive. One that was moved meanwhile has
+    /// the same bytes, since only the caller writes.
     pub fn value(&self, version: u64) -> Option<&[u8]> {
-        self.places.get(&version)?.clone().map(|place| &self.bytes[place])
+        self.values.get(*self.slots.get(&version)?)
     }
 }
 

@@ -17,9 +17,9 @@ use crate::space::{Place, Space, footprint};
 use crate::stats::Counts;
 
 /// Once one part in this many is free and still no hole fits, scatter rather than evict more.
-const FRAGMENTATION_PARTS: u64 = 12;
+pub(crate) const FRAGMENTATION_PARTS: u64 = 12;
 /// Tiny values must not make the local index rival the memory that it manages.
-const INDEX_PARTS: u64 = 2;
+pub(crate) const INDEX_PARTS: u64 = 2;
 
 /// A value that is ready to be stored.
 pub(crate) struct Sealed {
