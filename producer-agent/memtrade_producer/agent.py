@@ -5,6 +5,7 @@ import logging
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 
 from memtrade_producer import control
 from memtrade_producer.control import AgentStatus, Order
@@ -15,7 +16,7 @@ from memtrade_producer.link import BrokerLink
 from memtrade_producer.settings import ProducerSettings
 from memtrade_producer.state import StateDirectory
 from memtrade_producer.store import StoreManager
-from memtrade_producer.stores.site import prepared_site
+from memtrade_producer.stores.site import Site, prepared_site
 from memtrade_producer.swap import managed_swap
 from memtrade_producer.waiting import Waiter
 from memtrade_protocol.client import BrokerClient
@@ -43,7 +44,7 @@ def run(settings: ProducerSettings, on_serving: Callable[[Producer], object]) ->
         harvest = stack.enter_context(harvesting(settings, plan, journal, _log, waiter.wake))
         stack.enter_context(harvest.running())
         store = StoreManager(settings, waiter.wake, harvest, site)
-        link = BrokerLink(broker, settings, state, store, on_serving)
+        link = BrokerLink(broker, settings, state, store, partial(_announce, site, on_serving))
         link.start()
         stack.callback(link.leave)
         stack.callback(store.close)  # The memory goes back first; the broker may be slow.
@@ -57,6 +58,17 @@ def run(settings: ProducerSettings, on_serving: Callable[[Producer], object]) ->
                 command.poll()  # Or one that has ended would stay a zombie.
             time.sleep(SHORTEST_TICK_SECONDS)
         raise fatal
+
+
+def _announce(
+    site: Site | None, on_serving: Callable[[Producer], object], producer: Producer
+) -> None:
+    """Nothing is logged before the broker accepts us, so that a mistake is told in one line."""
+    if site:
+        log.info("redis leases will run %s", site.program)
+    else:
+        log.info("offering only slabs, and no redis leases; `memtrade producer doctor` says why")
+    on_serving(producer)
 
 
 def _log(event: Event) -> None:

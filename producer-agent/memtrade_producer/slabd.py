@@ -4,19 +4,16 @@ import contextlib
 import json
 import os
 import select
-import shutil
 import subprocess
-import sys
-import sysconfig
 import threading
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import IO, Any
 
 from pydantic import BaseModel, Field, ValidationError
 
 from memtrade_producer.kernel import Pool
 from memtrade_protocol.errors import MemtradeError
+from memtrade_protocol.executables import find_executable
 from memtrade_protocol.models import Assignment, GrantStatus
 
 EXECUTABLE = "memtrade-slabd"
@@ -66,17 +63,8 @@ class SlabdStatus(BaseModel):
         )
 
 
-def find_executable() -> str:
-    places = [
-        sysconfig.get_path("scripts"),
-        sysconfig.get_path("scripts", sysconfig.get_preferred_scheme("user")),
-        str(Path(sys.executable).parent),
-        *os.get_exec_path(),
-    ]
-    found = shutil.which(EXECUTABLE, path=os.pathsep.join(places))
-    if found is None:
-        raise SlabdFailed(f"{EXECUTABLE} is not beside Python or on PATH; reinstall memtrade")
-    return found
+def find_slabd() -> str:
+    return find_executable(EXECUTABLE, SlabdFailed)
 
 
 def watch_for(pools: Sequence[Pool], headroom_bytes: int) -> dict[str, Any]:
@@ -105,7 +93,7 @@ class Slabd:
         stores: dict[str, Any] | None = None,
     ) -> None:
         self._process = subprocess.Popen(
-            [find_executable()], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env={}
+            [find_slabd()], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env={}
         )
         assert self._process.stdin is not None
         assert self._process.stdout is not None

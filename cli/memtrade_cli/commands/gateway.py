@@ -4,11 +4,8 @@ import ipaddress
 import json
 import os
 import resource
-import shutil
 import signal
 import socket
-import sys
-import sysconfig
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
@@ -20,7 +17,8 @@ from memtrade_cli.amounts import format_slabs
 from memtrade_cli.connection import chosen_zone, connect
 from memtrade_cli.output import ConfigOption, JsonOption, TokenOption, UrlOption
 from memtrade_protocol import units
-from memtrade_protocol.errors import InvalidInput, MemtradeError
+from memtrade_protocol.errors import InvalidInput
+from memtrade_protocol.executables import find_executable
 from memtrade_protocol.models.common import MAX_SLABS
 
 EXECUTABLE = "memtrade-gateway"
@@ -189,15 +187,7 @@ def _allow_clients(wanted: int) -> int:
 
 def _become_gateway(settings: dict[str, Any]) -> NoReturn:
     """The settings go on standard input, and so the secrets stay out of `ps`."""
-    places = [
-        sysconfig.get_path("scripts"),
-        sysconfig.get_path("scripts", sysconfig.get_preferred_scheme("user")),
-        str(Path(sys.executable).parent),
-        *os.get_exec_path(),
-    ]
-    executable = shutil.which(EXECUTABLE, path=os.pathsep.join(places))
-    if executable is None:
-        raise MemtradeError(f"{EXECUTABLE} is not beside Python or on PATH; reinstall memtrade")
+    executable = find_executable(EXECUTABLE)
     descriptor = os.memfd_create("settings", 0)
     os.pwrite(descriptor, json.dumps(settings).encode(), 0)
     os.dup2(descriptor, 0)

@@ -7,7 +7,7 @@ from memtrade_producer.doctor.finding import Finding
 from memtrade_producer.harvest.targets import systemd_is_running
 from memtrade_producer.kernel import read_counters, read_text
 from memtrade_producer.settings import ProducerSettings
-from memtrade_producer.slabd import SlabdFailed, find_executable
+from memtrade_producer.slabd import SlabdFailed, find_slabd
 from memtrade_producer.swap.system import find_tool
 from memtrade_protocol.client import BrokerClient
 from memtrade_protocol.errors import BrokerUnavailable, MemtradeError
@@ -57,7 +57,7 @@ def cgroup_manager(root: Path) -> Finding:
 
 def slabd() -> Finding:
     try:
-        return Finding("slabd", "ok", find_executable())
+        return Finding("slabd", "ok", find_slabd())
     except SlabdFailed:
         return Finding("slabd", "failure", "not beside Python or on PATH", "reinstall memtrade")
 

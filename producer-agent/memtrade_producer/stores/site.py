@@ -1,7 +1,6 @@
 """Gathers what slabd needs to start stores. The other end is slabd/src/redis/site.rs."""
 
 import contextlib
-import logging
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,8 +18,6 @@ if TYPE_CHECKING:
     from memtrade_producer.stores.tls import Tls
 
 DEFAULT_PORT_COUNT = 128
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -68,15 +65,13 @@ def prepared_site(settings: ProducerSettings) -> Iterator[Site | None]:
     """The caller holds the state directory's lock, so what lies there is a dead agent's."""
     try:
         site = find_site(settings)
-    except NoServer as error:
-        log.info("offering only slabs, and no redis leases: %s", error)
+    except NoServer:
         site = None
     if site:
         for leftover in site.directory.glob(cgroups.STORE_NAMES):
             shutil.rmtree(leftover, ignore_errors=True)
         if site.cgroup:
             cgroups.prepare(site.cgroup)
-        log.info("redis leases will run %s", site.program)
     try:
         yield site
     finally:
