@@ -1,19 +1,35 @@
 """Fixtures that run real local markets."""
 
+import shutil
 from contextlib import ExitStack
 
 import pytest
 
 from memtrade_cli.local_market import LocalMarket
+from memtrade_cli.market_directory import MarketDirectory, SavedMarket
+from tests.support.commands import Shell
 
 LOG_TAIL_CHARACTERS = 4000
 
 
-def _markets(tmp_path_factory):
+@pytest.fixture(scope="session")
+def initialised_directory(tmp_path_factory):
+    """What a market has before its first start. Copying it spares each one a `broker init`."""
+    files = MarketDirectory(tmp_path_factory.mktemp("initialised"))
+    reply = Shell().json("broker", "init", "--database", files.sqlite_file)
+    files.save(SavedMarket(operator_token=reply["operator_token"]))
+    return files.path
+
+
+def _markets(tmp_path_factory, initialised_directory):
     with ExitStack() as running:
 
         def start(directory=None, **options):
-            market = LocalMarket(directory or tmp_path_factory.mktemp("market"), **options)
+            if directory is None:
+                directory = tmp_path_factory.mktemp("market")
+                if "database" not in options:
+                    shutil.copytree(initialised_directory, directory, dirs_exist_ok=True)
+            market = LocalMarket(directory, **options)
             running.callback(_show_logs, market)
             return running.enter_context(market)
 
@@ -27,12 +43,12 @@ def _show_logs(market):
 
 
 @pytest.fixture
-def start_market(tmp_path_factory):
+def start_market(tmp_path_factory, initialised_directory):
     """`start_market(**options)` gives a running `LocalMarket`, which stops after the test."""
-    yield from _markets(tmp_path_factory)
+    yield from _markets(tmp_path_factory, initialised_directory)
 
 
 @pytest.fixture(scope="module")
-def start_module_market(tmp_path_factory):
+def start_module_market(tmp_path_factory, initialised_directory):
     """The same, for a market that the tests of one module share."""
-    yield from _markets(tmp_path_factory)
+    yield from _markets(tmp_path_factory, initialised_directory)
