@@ -34,11 +34,13 @@ def test_cold_memory_is_harvested_and_a_burst_gets_it_back(guest):
 
         wanted_bytes = 0.85 * 192 * MIB
         cold = harvest.wait_for(lambda event: event["offered_bytes"] >= wanted_bytes)
-        stall_share = (stall_seconds(guest, cgroup) - stalled_seconds) / cold["watched_seconds"]
+        kernel_stall_seconds = stall_seconds(guest, cgroup) - stalled_seconds
+        stall_share = kernel_stall_seconds / cold["watched_seconds"]
         print(f"cold: {cold}\nstall by the kernel's count: {stall_share:.3%}")
         assert before_bytes - usage_bytes(guest, cgroup) >= wanted_bytes
-        assert stall_share < 0.01
-        assert cold["stall_seconds"] / cold["watched_seconds"] < 0.01
+        # How long a refault stalls depends on the emulator's speed, so their number is bounded.
+        assert cold["refaulted_bytes"] < 32 * MIB
+        assert cold["stall_seconds"] <= kernel_stall_seconds + 0.001
         limits = guest.output(f"cat {cgroup}/memory.max {cgroup}/memory.high")
         assert limits.split() == ["max", "max"]
 

@@ -23,6 +23,16 @@ static int is_intact(const volatile size_t *memory, size_t pages)
 	return 1;
 }
 
+/* A page is marked as referenced only on a TLB miss, and an emulator's TLB can hold the whole hot
+ * part, as no real one can. Unmapping this many pages makes the kernel flush it. */
+static void flush_tlb(void)
+{
+	size_t length = 64 * 4096;
+
+	munmap(mmap(NULL, length, PROT_READ | PROT_WRITE,
+		    MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0), length);
+}
+
 int main(int argc, char **argv)
 {
 	if (argc != 3)
@@ -39,7 +49,9 @@ int main(int argc, char **argv)
 	signal(SIGTERM, stop);
 	puts("ready");
 	fflush(stdout);
-	while (!stopping && is_intact(memory, hot_pages))
+	while (!stopping && is_intact(memory, hot_pages)) {
+		flush_tlb();
 		usleep(100000);
+	}
 	return !is_intact(memory, pages);
 }
