@@ -35,10 +35,9 @@ Policy = Literal["adaptive", "lru", "lfu", "fifo"]
 Transport = Literal["auto", "tcp", "rdma", "cxl"]
 
 
-class LeaseOptions(TypedDict, total=False):
+class PlacementOptions(TypedDict, total=False):
     """Where a lease may be placed and at what price. None is the same as leaving one out."""
 
-    name: str | None
     zone: str | None
     min_size: Size | None
     spread: int | None
@@ -48,6 +47,10 @@ class LeaseOptions(TypedDict, total=False):
     weights: Mapping[str, float] | Weights | None
     risk: str | float | None
     queue: Duration | None
+
+
+class LeaseOptions(PlacementOptions, total=False):
+    name: str | None
     transport: Transport | None
 
 

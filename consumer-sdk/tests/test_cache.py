@@ -1,4 +1,3 @@
-import pickle
 import random
 import time
 from datetime import timedelta
@@ -179,42 +178,6 @@ def test_shrinking_below_the_spread_is_refused_before_anything_is_evicted(client
     with pytest.raises(memtrade.InvalidInput, match="2 or more slabs"):
         cache.resize("64MiB")
     assert count_hits(cache, values) == 80
-
-
-def test_bad_input_is_refused_and_leaves_the_old_value(cache):
-    cache.set("key", b"old")
-    for wrong_type in [
-        lambda: cache.set("key", "text"),
-        lambda: cache.set("key", 5),
-        lambda: cache.set(5, b"value"),
-        lambda: cache.get(None),
-        lambda: cache.get_many("key"),
-        lambda: cache.delete_many("key"),
-        lambda: cache.set_many({"key": None}),
-        lambda: pickle.dumps(cache),
-    ]:
-        with pytest.raises(TypeError):
-            wrong_type()
-    for wrong_value in [
-        lambda: cache.set("k" * 65_536, b"value"),
-        lambda: cache.set("key", b"new", ttl=0),
-        lambda: cache.set("key", b"new", ttl=-1),
-        lambda: cache.set("key", b"new", ttl=float("nan")),
-        lambda: cache.set("key", b"new", ttl="soon"),
-        lambda: cache.set("key", b"new", timeout=0),
-        lambda: cache.get("key", timeout=float("inf")),
-        lambda: cache.resize("0"),
-    ]:
-        with pytest.raises(memtrade.InvalidInput):
-            wrong_value()
-    assert cache.get("key") == b"old"
-
-
-def test_a_value_too_large_to_store_does_not_leave_a_stale_one(cache):
-    cache.set("key", b"old")
-    with pytest.raises(memtrade.InvalidInput, match="lease more"):
-        cache.set("key", bytes(65 * MIB))
-    assert cache.get("key") is None
 
 
 def test_a_closed_cache_says_so(cache):

@@ -147,6 +147,7 @@ def test_bad_input_is_refused_and_leaves_the_old_value(cache):
     for wrong_type in [
         lambda: cache.set("key", "text"),
         lambda: cache.set("key", 5),
+        lambda: cache.set(5, b"value"),
         lambda: cache.get(None),
         lambda: cache.get_many("key"),
         lambda: cache.delete_many("key"),
@@ -159,9 +160,11 @@ def test_bad_input_is_refused_and_leaves_the_old_value(cache):
         lambda: cache.set("k" * 65_536, b"value"),
         lambda: cache.set("\ud800", b"value"),
         lambda: cache.set("key", b"new", ttl=0),
+        lambda: cache.set("key", b"new", ttl=-1),
         lambda: cache.set("key", b"new", ttl=float("nan")),
         lambda: cache.set("key", b"new", ttl="soon"),
         lambda: cache.set("key", b"new", timeout=0),
+        lambda: cache.get("key", timeout=float("inf")),
         lambda: cache.resize("0"),
     ]:
         with pytest.raises(memtrade.InvalidInput):

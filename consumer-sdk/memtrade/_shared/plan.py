@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal
 
 from memtrade import _options
-from memtrade._options import Duration, Size
+from memtrade._options import Duration, PlacementOptions, Size
 from memtrade_protocol import units
 from memtrade_protocol.errors import InvalidInput
-from memtrade_protocol.models import LeaseCreate, Weights
+from memtrade_protocol.models import LeaseCreate
 
 DEFAULT_LINGER = "1h"
 MIN_SECRET_BYTES = 16
@@ -16,20 +16,6 @@ _PRIVATE_OPTIONS = {
     "local": "a near cache would not see other workers' writes",
     "policy": "a shared cache's stores always evict by LRU",
 }
-
-
-class PlacementOptions(TypedDict, total=False):
-    """Those of `LeaseOptions` that apply to a lease of Redis stores with a name of its own."""
-
-    zone: str | None
-    min_size: Size | None
-    spread: int | None
-    max_price: str | float | None
-    max_latency: Duration | None
-    bandwidth: str | int | None
-    weights: Mapping[str, float] | Weights | None
-    risk: str | float | None
-    queue: Duration | None
 
 
 class SharedCacheOptions(PlacementOptions, total=False):
