@@ -8,11 +8,12 @@ export PYO3_BUILD_EXTENSION_MODULE := 1
 ARGS ?=
 WORKERS ?= 2
 
-.PHONY: help demo test test-kernel test-install lint format bench setup constraints clean
+.PHONY: help demo test test-kernel test-install test-console test-terraform test-cloud test-packages
+.PHONY: deb lint format bench setup constraints clean
 .NOTPARALLEL:
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
 
 demo: ## Run the whole story on this machine; ARGS go to `memtrade demo`
 	@infra/setup.sh install all
@@ -33,6 +34,21 @@ test-kernel: setup ## Run the tests that need a real kernel, in QEMU; ARGS go to
 
 test-install: setup ## Check that a wheel and a git URL each install and run the demo
 	infra/test-install.sh
+
+test-console: setup ## Drive the web console in Chromium; ARGS go to pytest
+	pytest tests/console $(ARGS)
+
+test-terraform: ## Check the Terraform modules: fmt, validate and test
+	infra/terraform/check.sh
+
+test-cloud: setup ## Apply and destroy the Terraform example against moto on loopback
+	infra/terraform/apply-to-moto.sh
+
+test-packages: deb ## Install, upgrade and purge the packages under systemd, in QEMU
+	pytest tests/packages $(ARGS)
+
+deb: setup ## Build the Debian packages into dist/
+	infra/deb/build.sh
 
 lint: setup ## Check formatting, types, imports and lints
 	ruff format --check

@@ -22,6 +22,7 @@ from memtrade_broker.watch import Watchers
 Access = Literal["read", "rows", "market"]
 # The spot feed and the price policy have one each.
 PRICING_THREADS = 2
+REPORT_THREADS = 1
 
 
 class Opening(NamedTuple):
@@ -37,7 +38,7 @@ class Market:
     ) -> None:
         """Time comes from the database unless a clock is given."""
         self.settings = settings
-        background_threads = PRICING_THREADS + settings.forecast_workers
+        background_threads = PRICING_THREADS + REPORT_THREADS + settings.forecast_workers
         self.database = Database(settings.database, settings.pool_size, background_threads)
         self.clock_us = clock_us
         self.sales_rule = SalesRule(settings.risk, settings.new_producer_share)

@@ -5,17 +5,16 @@ import resource
 import signal
 import socket
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 
 import uvicorn
 
+from memtrade_broker import jobs
 from memtrade_broker.app import create_app
-from memtrade_broker.forecast.refresher import Refresher
 from memtrade_broker.market import Market
 from memtrade_broker.migrations import migrate
 from memtrade_broker.pricing.pricer import Pricer
 from memtrade_broker.settings import BrokerSettings, split_host_port
-from memtrade_broker.upkeep import Upkeep
 from memtrade_protocol.errors import MemtradeError
 
 SHUTDOWN_SECONDS = 5
@@ -63,9 +62,7 @@ def serve(settings: BrokerSettings, on_ready: Callable[[str], None]) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, server.handle_exit)
         logging.getLogger(__name__).info("using the database %s", market.database.name)
-        with market.database.explaining_failure(), ExitStack() as running:
-            for part in (pricer, Upkeep(market), Refresher(market)):
-                running.enter_context(part.running())
+        with market.database.explaining_failure(), jobs.running(market, pricer):
             server.run([listener])
 
 

@@ -78,6 +78,7 @@ class BrokerSettings(Settings):
     new_producer_share: Share = 0.5
     new_producer_period: Period = 3600
 
+    sample_interval: Period = 300
     event_retention: Annotated[Duration, Field(ge=1, le=10**9)] = 30 * 86_400
 
     @property

@@ -84,6 +84,7 @@ class AccountRow(Table):
     held_nanousd: Mapped[int] = mapped_column(default=0)
     spent_nanousd: Mapped[int] = mapped_column(default=0)
     earned_nanousd: Mapped[int] = mapped_column(default=0)
+    producers_paused: Mapped[bool] = mapped_column(default=False)
     created_us: Mapped[int]
 
 
@@ -94,6 +95,8 @@ class TokenRow(Table):
     account_id: Mapped[str] = mapped_column(ForeignKey("accounts.id"), index=True)
     role: Mapped[Role]
     name: Mapped[str | None]
+    producer_id: Mapped[str | None]
+    """The only one that a machine's token serves. Its row comes when it first registers."""
     secret_hash: Mapped[str] = mapped_column(unique=True)
     created_us: Mapped[int]
     revoked_us: Mapped[int | None]
@@ -119,6 +122,8 @@ class ProducerRow(Table):
     state: Mapped[ProducerState]
     was_drained: Mapped[bool] = mapped_column(default=False)
     """Since it registered. Being lost for a while does not undo that."""
+    is_paused: Mapped[bool] = mapped_column(default=False)
+    """As its account says; kept here so that a heartbeat reads one row."""
     version: Mapped[int] = mapped_column(default=0)
     revision: Mapped[int] = mapped_column(default=0, index=True)
     created_us: Mapped[int]
@@ -133,6 +138,9 @@ class ProducerRow(Table):
     capacity_bytes: Mapped[int] = mapped_column(default=0)
     owner_bytes: Mapped[int] = mapped_column(default=0)
     headroom_bytes: Mapped[int] = mapped_column(default=0)
+    silo_bytes: Mapped[int] = mapped_column(default=0)
+    harvested_bytes: Mapped[int] = mapped_column(default=0)
+    is_observing: Mapped[bool] = mapped_column(default=False)
     floor_nanousd_per_gib_hour: Mapped[int] = mapped_column(default=0)
     lendable_slabs: Mapped[int] = mapped_column(default=0)
     cpu_idle: Mapped[float] = mapped_column(default=0)

@@ -81,6 +81,9 @@ class BrokerClient:
     def tokens(self, account_id: str) -> Iterator[models.Token]:
         return self._list(_path("accounts", account_id, "tokens"), models.Page[models.Token])
 
+    def own_token(self) -> models.Token:
+        return self._call("GET", "/token", models.Token)
+
     def revoke_token(self, token_id: str) -> models.Token:
         return self._call("DELETE", _path("tokens", token_id), models.Token)
 
@@ -153,6 +156,17 @@ class BrokerClient:
         return self._call("DELETE", path, models.Lease)
 
     # Producers
+
+    def enrol(self, request: models.Enrolment) -> models.IssuedToken:
+        """Swap an enrolment token for one that serves a single new producer."""
+        return self._call("POST", "/enrolments", models.IssuedToken, request)
+
+    def pause_producers(self, account_id: str, request: models.ProducerDrain) -> models.Account:
+        """Sell nothing on any of the account's machines, and put their slabs under notice."""
+        return self._call("POST", _path("accounts", account_id, "pause"), models.Account, request)
+
+    def resume_producers(self, account_id: str) -> models.Account:
+        return self._call("POST", _path("accounts", account_id, "resume"), models.Account)
 
     def register_producer(self, request: models.ProducerRegister) -> models.Producer:
         return self._call("POST", "/producers", models.Producer, request)

@@ -6,11 +6,20 @@ from fastapi import APIRouter
 from sqlalchemy import select
 
 from memtrade_broker.accounts import service
-from memtrade_broker.api.calls import AnyCall, OperatorCall, PathId
+from memtrade_broker.api.calls import AnyCall, Call, EnrolmentCall, OperatorCall, PathId, SignedCall
 from memtrade_broker.api.paging import DEFAULT_LIMIT, Limit, page
 from memtrade_broker.market import Transaction
 from memtrade_broker.tables import AccountRow, TokenRow
-from memtrade_protocol.models import Account, AccountCreate, IssuedToken, Page, Token, TokenCreate
+from memtrade_protocol.models import (
+    Account,
+    AccountCreate,
+    Enrolment,
+    IssuedToken,
+    Page,
+    Role,
+    Token,
+    TokenCreate,
+)
 from memtrade_protocol.models.common import Id
 
 router = APIRouter(tags=["accounts"])
@@ -42,16 +51,34 @@ async def read_account(call: AnyCall, account_id: PathId) -> Account:
 @router.post("/accounts/{account_id}/tokens", status_code=201)
 async def create_token(call: OperatorCall, account_id: PathId, body: TokenCreate) -> IssuedToken:
     """The secret is shown once, and again only to a retry with the same Idempotency-Key."""
+    return await _issue(call, body, account_id, body.role)
 
+
+@router.post("/enrolments", status_code=201)
+async def enrol_machine(call: EnrolmentCall, body: Enrolment) -> IssuedToken:
+    """A token for one new producer of the same account. It outlives the enrolment token."""
+    return await _issue(call, body, call.caller.account_id, "machine")
+
+
+async def _issue(
+    call: Call, body: TokenCreate | Enrolment, account_id: str, role: Role
+) -> IssuedToken:
     def issue(tx: Transaction) -> IssuedToken:
         seed = secrets.token_hex(32)
         account = service.find(tx, call.caller, account_id)
-        token = service.issue_token(tx, account.id, body, service.derive_secret(call.caller, seed))
+        secret = service.derive_secret(call.caller, seed)
+        token = service.issue_token(tx, account.id, role, body.name, secret)
         # The reply is stored for retries, so it carries the seed and not the secret.
         return IssuedToken(**service.show_token(token).model_dump(), secret=seed)
 
     issued = await call.write(IssuedToken, body, issue)
     return issued.model_copy(update={"secret": service.derive_secret(call.caller, issued.secret)})
+
+
+@router.get("/token")
+async def read_own_token(call: SignedCall) -> Token:
+    token_id = call.caller.token_id
+    return await call.read(lambda tx: service.show_token(tx.session.get_one(TokenRow, token_id)))
 
 
 @router.get("/accounts/{account_id}/tokens")
@@ -70,7 +97,7 @@ async def list_tokens(
 
 
 @router.delete("/tokens/{token_id}")
-async def revoke_token(call: AnyCall, token_id: PathId) -> Token:
+async def revoke_token(call: SignedCall, token_id: PathId) -> Token:
     """An operator may revoke any token, and any token itself."""
     return await call.write(
         Token, None, lambda tx: service.show_token(service.revoke_token(tx, call.caller, token_id))

@@ -23,6 +23,8 @@ class Caller:
     account_id: str
     role: models.Role
     secret: str = field(repr=False)
+    producer_id: str | None = None
+    """The only one that a machine's token serves."""
 
     def may_see(self, account_id: str) -> bool:
         return self.role == "operator" or account_id == self.account_id
@@ -34,7 +36,7 @@ def authenticate(tx: Transaction, secret: str) -> Caller:
         raise Unauthenticated(
             "bad_token", "the token is unknown or revoked; ask the market's operator for one"
         )
-    return Caller(token.id, token.account_id, token.role, secret)
+    return Caller(token.id, token.account_id, token.role, secret, token.producer_id)
 
 
 def create(tx: Transaction, name: str) -> AccountRow:
@@ -57,13 +59,14 @@ def derive_secret(issuer: Caller, seed: str) -> str:
 
 
 def issue_token(
-    tx: Transaction, account_id: str, request: models.TokenCreate, secret: str
+    tx: Transaction, account_id: str, role: models.Role, name: str | None, secret: str
 ) -> TokenRow:
     token = TokenRow(
         id=new_id("tok"),
         account_id=account_id,
-        role=request.role,
-        name=request.name,
+        role=role,
+        name=name,
+        producer_id=new_id("prod") if role == "machine" else None,
         secret_hash=_hash(secret),
         created_us=tx.now_us,
     )
@@ -80,8 +83,7 @@ def issue_operator_token(tx: Transaction, *, even_if_issued: bool = False) -> st
             "this market already has an operator token; pass --new-token to issue another"
         )
     secret = SECRET_PREFIX + secrets.token_hex(32)
-    request = models.TokenCreate(role="operator", name="broker init")
-    issue_token(tx, account_id or create(tx, "operator").id, request, secret)
+    issue_token(tx, account_id or create(tx, "operator").id, "operator", "broker init", secret)
     return secret
 
 
@@ -103,6 +105,7 @@ def show(account: AccountRow) -> models.Account:
         held_nanousd=account.held_nanousd,
         spent_nanousd=account.spent_nanousd,
         earned_nanousd=account.earned_nanousd,
+        producers_paused=account.producers_paused,
         created_at=to_datetime(account.created_us),
     )
 
@@ -113,6 +116,7 @@ def show_token(token: TokenRow) -> models.Token:
         account_id=token.account_id,
         role=token.role,
         name=token.name,
+        producer_id=token.producer_id,
         created_at=to_datetime(token.created_us),
         revoked_at=to_datetime(token.revoked_us) if token.revoked_us else None,
     )

@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Annotated, TypeVar
+from typing import Annotated, TypeVar, get_args
 
 from fastapi import Depends, Header, Path, Query, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
@@ -106,7 +106,7 @@ def _allowing(*roles: models.Role) -> Callable[..., Awaitable[Call]]:
         runner: Runner = request.app.state.runner
         caller = await runner.run("read", lambda tx: authenticate(tx, bearer.credentials))
         if caller.role not in roles:
-            detail = f"a {caller.role} token cannot do this; use the {roles[0]} role's token"
+            detail = f"the {caller.role} role cannot do this; use the {roles[0]} role's token"
             raise Forbidden("wrong_role", detail)
         return Call(runner, caller, f"{request.method} {request.scope['path']}", idempotency_key)
 
@@ -115,5 +115,8 @@ def _allowing(*roles: models.Role) -> Callable[..., Awaitable[Call]]:
 
 AnyCall = Annotated[Call, Depends(_allowing("consumer", "producer", "operator"))]
 ConsumerCall = Annotated[Call, Depends(_allowing("consumer", "operator"))]
-ProducerCall = Annotated[Call, Depends(_allowing("producer", "operator"))]
+ProducerCall = Annotated[Call, Depends(_allowing("producer", "machine", "operator"))]
+EnrolmentCall = Annotated[Call, Depends(_allowing("enrolment"))]
+SignedCall = Annotated[Call, Depends(_allowing(*get_args(models.Role)))]
+"""Also for machines and enrolment tokens, which may not see their account."""
 OperatorCall = Annotated[Call, Depends(_allowing("operator"))]

@@ -3,7 +3,7 @@
 from fastapi import APIRouter
 from sqlalchemy import select
 
-from memtrade_broker.api.calls import AnyCall
+from memtrade_broker.api.calls import AnyCall, SignedCall
 from memtrade_broker.api.paging import DEFAULT_LIMIT, AfterSerial, Limit, page
 from memtrade_broker.clock import to_datetime
 from memtrade_broker.leases import service as leases
@@ -18,7 +18,7 @@ router = APIRouter(tags=["prices"])
 
 
 @router.get("/price")
-async def read_price(call: AnyCall, zone: Zone | None = None, kind: Kind = "slabs") -> Price:
+async def read_price(call: SignedCall, zone: Zone | None = None, kind: Kind = "slabs") -> Price:
     """The supply is that of the producers that serve the kind. Both kinds cost the same."""
     return await call.read(
         lambda tx: service.show(tx, call.caller, offers.choose_zone(tx, zone), kind)

@@ -41,6 +41,8 @@ async def list_producers(
     rows = select(ProducerRow)
     if call.caller.role != "operator":
         rows = rows.where(ProducerRow.account_id == call.caller.account_id)
+    if call.caller.producer_id:
+        rows = rows.where(ProducerRow.id == call.caller.producer_id)
     return await call.read(lambda tx: page(tx, rows, starting_after, limit, partial(show, tx)))
 
 
@@ -113,7 +115,7 @@ async def remove_producer(call: ProducerCall, producer_id: PathId) -> Producer:
 
     def leave(tx: Transaction) -> Producer:
         producer = service.lock(tx, call.caller, producer_id)
-        service.leave(tx, producer, has_stopped=call.caller.role == "producer")
+        service.leave(tx, producer, has_stopped=call.caller.role != "operator")
         return show(tx, producer)
 
     return await call.write(Producer, None, leave)

@@ -13,9 +13,10 @@ def refresh(producer: ProducerRow) -> None:
     """Work out the indexed offer again. Call it after any change to the row."""
     unsold_slabs = max(producer.sellable_slabs - producer.leased_slabs, 0)
     busy_bandwidth = max(producer.traffic, producer.reserved_bandwidth)
+    is_selling = producer.state == "active" and not (producer.is_paused or producer.is_observing)
     offer = placement.Offer(
         producer.id,
-        free_slabs=unsold_slabs if producer.state == "active" else 0,
+        free_slabs=unsold_slabs if is_selling else 0,
         availability=producer.sellable_slabs / max(producer.lendable_slabs, 1),
         spare_bandwidth_bytes_per_second=max(producer.bandwidth - busy_bandwidth, 0),
         cpu_idle=producer.cpu_idle,

@@ -18,16 +18,20 @@ from memtrade_broker.pricing import service as pricing
 from memtrade_broker.producers import offers
 from memtrade_broker.settings import BrokerSettings, split_host_port
 from memtrade_broker.sharing import fencing
-from memtrade_broker.tables import GrantRow, LatencyRow, LeaseRow, ProducerRow, new_id
+from memtrade_broker.tables import AccountRow, GrantRow, LatencyRow, LeaseRow, ProducerRow, new_id
 from memtrade_protocol import models
 
 SERVING = ("active", "draining")
 
 
 def find(tx: Transaction, caller: Caller, producer_id: str, *, own: bool = False) -> ProducerRow:
-    """With `own`, even an operator finds only its own account's producers."""
+    """With `own`, even an operator finds only its own account's. A machine finds only itself."""
     row = tx.session.get(ProducerRow, producer_id)
-    if row and (row.account_id == caller.account_id if own else caller.may_see(row.account_id)):
+    if (
+        row
+        and caller.producer_id in (None, row.id)
+        and (row.account_id == caller.account_id if own else caller.may_see(row.account_id))
+    ):
         return row
     raise NotFound("producer", producer_id)
 
@@ -42,18 +46,22 @@ def register(tx: Transaction, caller: Caller, request: models.ProducerRegister) 
     if zone == models.ANY_ZONE:
         raise Invalid("invalid_request", f"zone: a producer is in one zone, so not in {zone!r}")
     offers.allowed_zone(tx, zone)
-    if request.id:
-        producer = lock(tx, caller, request.id, own=True)
+    producer_id = request.id or caller.producer_id
+    if producer_id and (
+        producer_id != caller.producer_id or tx.session.get(ProducerRow, producer_id)
+    ):
+        producer = lock(tx, caller, producer_id, own=True)
         _end_grants(tx, producer, "producer_restarted", producer.last_heartbeat_us or 0)
         if zone != producer.zone:
             producer.last_heartbeat_us = None
             tx.session.execute(delete(LatencyRow).where(LatencyRow.producer_id == producer.id))
     else:
-        producer = ProducerRow(id=new_id("prod"), account_id=caller.account_id)
+        producer = ProducerRow(id=producer_id or new_id("prod"), account_id=caller.account_id)
         producer.created_us, producer.history = tx.now_us, SupplyHistory()
     producer.name, producer.zone, producer.address = request.name, zone, address
     producer.state = "active"
     producer.was_drained = False
+    producer.is_paused = tx.session.get_one(AccountRow, caller.account_id).producers_paused
     producer.heard_us = tx.now_us
     producer.history = producer.history.restarted()
     producer.lendable_slabs = producer.sellable_slabs = 0
@@ -102,10 +110,14 @@ def drain(tx: Transaction, producer: ProducerRow, request: models.ProducerDrain)
     if producer.state == "left":
         raise _has_left(producer)
     producer.was_drained = True
-    ends_us = tx.now_us + _notice_us(tx, request.notice_seconds)
+    give_notice(tx, producer, request.notice_seconds)
+    _enter(tx, producer, "draining", "producer.draining")
+
+
+def give_notice(tx: Transaction, producer: ProducerRow, notice_seconds: float) -> None:
+    ends_us = tx.now_us + _notice_us(tx, notice_seconds)
     for lease, grant in _grants_of(tx, producer):
         _revise(tx, lease, grant, grant.meter.give_notice(ends_us, tx.now_us))
-    _enter(tx, producer, "draining", "producer.draining")
 
 
 def leave(tx: Transaction, producer: ProducerRow, *, has_stopped: bool) -> None:
@@ -157,6 +169,8 @@ def _record_supply(tx: Transaction, producer: ProducerRow, beat: models.Heartbea
     producer.capacity_bytes = beat.capacity_bytes
     producer.owner_bytes = beat.owner_bytes
     producer.headroom_bytes = beat.headroom_bytes
+    producer.silo_bytes, producer.harvested_bytes = beat.silo_bytes, beat.harvested_bytes
+    producer.is_observing = beat.observing
     producer.floor_nanousd_per_gib_hour = beat.floor_nanousd_per_gib_hour
     producer.lendable_slabs = beat.lendable_slabs
     producer.cpu_idle = round(beat.cpu_idle, 2)

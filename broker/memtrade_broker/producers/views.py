@@ -26,6 +26,8 @@ def show(tx: Transaction, producer: ProducerRow) -> models.Producer:
         address=producer.address,
         state=producer.state,
         kinds=[kind for kind, is_served in kinds.items() if is_served],
+        observing=producer.is_observing,
+        paused=producer.is_paused,
         heartbeat_seconds=tx.settings.heartbeat_interval,
         capacity_bytes=producer.capacity_bytes,
         lendable_slabs=producer.lendable_slabs,

@@ -27,6 +27,7 @@ LeaseOption = Annotated[str | None, typer.Option("--lease", metavar="ID", help="
 
 
 class Role(StrEnum):
+    enrolment = "enrolment"
     consumer = "consumer"
     producer = "producer"
     operator = "operator"

@@ -5,10 +5,12 @@ from typing import Annotated
 
 import typer
 
+from memtrade_cli.commands import broker_backup
 from memtrade_cli.extras import needs_extra
 from memtrade_cli.output import ConfigOption, JsonOption, print_json, print_line
 
 app = typer.Typer(no_args_is_help=True)
+app.add_typer(broker_backup.app)
 
 DatabaseOption = Annotated[
     str | None,

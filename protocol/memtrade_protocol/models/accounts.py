@@ -7,7 +7,8 @@ from pydantic import Field
 
 from memtrade_protocol.models.common import MAX_AMOUNT_NANOUSD, Name, Reply, Request
 
-Role = Literal["operator", "producer", "consumer"]
+IssuedRole = Literal["operator", "producer", "consumer", "enrolment"]
+Role = Literal[IssuedRole, "machine"]
 
 
 class AccountCreate(Request):
@@ -21,12 +22,17 @@ class Account(Reply):
     held_nanousd: int = Field(description="Set aside for the rest of running leases.")
     spent_nanousd: int
     earned_nanousd: int
+    producers_paused: bool = False
     created_at: datetime
 
 
 class TokenCreate(Request):
-    role: Role
+    role: IssuedRole = Field(description="An enrolment token can only get machines their own.")
     name: Name | None = None
+
+
+class Enrolment(Request):
+    name: Name = Field(description="The machine's, such as its host name.")
 
 
 class Token(Reply):
@@ -34,6 +40,7 @@ class Token(Reply):
     account_id: str
     role: Role
     name: str | None
+    producer_id: str | None = Field(None, description="The only one that a machine token serves.")
     created_at: datetime
     revoked_at: datetime | None
 

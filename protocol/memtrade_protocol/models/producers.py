@@ -61,6 +61,9 @@ class Heartbeat(Request):
     owner_bytes: Bytes = Field(description="What the owner uses, our own stores left out.")
     headroom_bytes: Bytes = Field(0, description="Kept free for the owner, and never lent.")
     resident_bytes: Bytes = Field(0, description="What the leased slabs occupy.")
+    silo_bytes: Bytes = Field(0, description="The part of `owner_bytes` that Silo holds.")
+    harvested_bytes: Bytes = Field(0, description="Taken from the owner's idle memory.")
+    observing: bool = Field(False, description="It only reports what it would lend.")
     lendable_slabs: int = Field(
         ge=0, le=1 << 20, description="All that it can lend now, leased slabs included."
     )
@@ -89,6 +92,8 @@ class Producer(Reply):
     address: str
     state: ProducerState
     kinds: list[str] = Field(["slabs"], description="The leases that it can serve.")
+    observing: bool = Field(False, description="It only reports what it would lend.")
+    paused: bool = Field(False, description="The operator has paused its account's producers.")
     heartbeat_seconds: float = Field(description="How often the broker wants to hear from it.")
     capacity_bytes: int
     lendable_slabs: int

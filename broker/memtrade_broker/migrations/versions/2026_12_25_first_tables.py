@@ -56,6 +56,7 @@ def _create_accounts() -> None:
         sa.Column("held_nanousd", sa.BigInteger(), nullable=False),
         sa.Column("spent_nanousd", sa.BigInteger(), nullable=False),
         sa.Column("earned_nanousd", sa.BigInteger(), nullable=False),
+        sa.Column("producers_paused", sa.Boolean(), nullable=False),
         sa.Column("created_us", sa.BigInteger(), nullable=False),
         sa.CheckConstraint(
             "balance_nanousd >= 0 AND held_nanousd >= 0", name="ck_accounts_not_overdrawn"
@@ -209,6 +210,7 @@ def _create_producers() -> None:
         sa.Column("revision", sa.BigInteger(), nullable=False),
         sa.Column("created_us", sa.BigInteger(), nullable=False),
         sa.Column("was_drained", sa.Boolean(), nullable=False),
+        sa.Column("is_paused", sa.Boolean(), nullable=False),
         sa.Column("heard_us", sa.BigInteger(), nullable=False),
         sa.Column("last_heartbeat_us", sa.BigInteger(), nullable=True),
         sa.Column("acknowledged_version", sa.BigInteger(), nullable=False),
@@ -217,6 +219,9 @@ def _create_producers() -> None:
         sa.Column("capacity_bytes", sa.BigInteger(), nullable=False),
         sa.Column("owner_bytes", sa.BigInteger(), nullable=False),
         sa.Column("headroom_bytes", sa.BigInteger(), nullable=False),
+        sa.Column("silo_bytes", sa.BigInteger(), nullable=False),
+        sa.Column("harvested_bytes", sa.BigInteger(), nullable=False),
+        sa.Column("is_observing", sa.Boolean(), nullable=False),
         sa.Column("floor_nanousd_per_gib_hour", sa.BigInteger(), nullable=False),
         sa.Column("lendable_slabs", sa.BigInteger(), nullable=False),
         sa.Column("cpu_idle", sa.Double(), nullable=False),
@@ -282,6 +287,7 @@ def _create_tokens() -> None:
         sa.Column("account_id", sa.String(), nullable=False),
         sa.Column("role", sa.String(), nullable=False),
         sa.Column("name", sa.String(), nullable=True),
+        sa.Column("producer_id", sa.String(), nullable=True),
         sa.Column("secret_hash", sa.String(), nullable=False),
         sa.Column("created_us", sa.BigInteger(), nullable=False),
         sa.Column("revoked_us", sa.BigInteger(), nullable=True),

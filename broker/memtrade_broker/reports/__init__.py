@@ -1,0 +1,1 @@
+"""What the console shows and finance asks for: histories, statements and the fleet."""

@@ -1,0 +1,5 @@
+"""Routes for reports."""
+
+from fastapi import APIRouter
+
+router = APIRouter(tags=["reports"])

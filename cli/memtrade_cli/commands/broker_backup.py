@@ -1,0 +1,5 @@
+"""`memtrade broker backup` and `restore`."""
+
+import typer
+
+app = typer.Typer()
