@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import re
 import secrets
 from dataclasses import dataclass, field
 
@@ -15,6 +16,7 @@ from memtrade_protocol import models
 from memtrade_protocol.errors import MemtradeError
 
 SECRET_PREFIX = "mt_"
+SECRET_FORM = re.compile(SECRET_PREFIX + "[0-9a-fA-F]{64}")
 
 
 @dataclass(frozen=True)
@@ -76,15 +78,33 @@ def issue_token(
 
 def issue_operator_token(tx: Transaction, *, even_if_issued: bool = False) -> str:
     """For whoever holds the database, and so needs no token."""
-    operators = select(TokenRow.account_id).where(TokenRow.role == "operator")
-    account_id = tx.session.scalar(operators.order_by(TokenRow.id).limit(1))
-    if account_id and not even_if_issued:
+    if _operator_account_id(tx) and not even_if_issued:
         raise MemtradeError(
             "this market already has an operator token; pass --new-token to issue another"
         )
     secret = SECRET_PREFIX + secrets.token_hex(32)
-    issue_token(tx, account_id or create(tx, "operator").id, "operator", "broker init", secret)
+    install_operator_token(tx, secret)
     return secret
+
+
+def install_operator_token(tx: Transaction, secret: str) -> tuple[TokenRow, bool]:
+    """The token with this secret, and whether it is new. A revoked one stays revoked.
+
+    Needs the market's lock, which lets any number of replicas do this at once.
+    """
+    token = tx.session.scalar(select(TokenRow).where(TokenRow.secret_hash == _hash(secret)))
+    if token is None:
+        account_id = _operator_account_id(tx) or create(tx, "operator").id
+        token = issue_token(tx, account_id, "operator", "broker init", secret)
+        return token, True
+    if token.role != "operator":
+        raise MemtradeError(f"that is already the secret of a {token.role} token; make a new one")
+    return token, False
+
+
+def _operator_account_id(tx: Transaction) -> str | None:
+    operators = select(TokenRow.account_id).where(TokenRow.role == "operator")
+    return tx.session.scalar(operators.order_by(TokenRow.id).limit(1))
 
 
 def revoke_token(tx: Transaction, caller: Caller, token_id: str) -> TokenRow:

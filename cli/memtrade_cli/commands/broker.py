@@ -1,6 +1,7 @@
 """`memtrade broker`: set up the broker's database and serve the API."""
 
-from contextlib import closing
+import sys
+from contextlib import closing, nullcontext
 from typing import Annotated
 
 import typer
@@ -8,6 +9,10 @@ import typer
 from memtrade_cli.commands import broker_backup
 from memtrade_cli.extras import needs_extra
 from memtrade_cli.output import ConfigOption, JsonOption, print_json, print_line
+from memtrade_protocol.errors import InvalidInput
+from memtrade_protocol.text import decode_text
+
+MAX_SECRET_FILE_BYTES = 4096
 
 app = typer.Typer(no_args_is_help=True)
 app.add_typer(broker_backup.app)
@@ -82,25 +87,72 @@ def init(
     new_token: Annotated[
         bool, typer.Option("--new-token", help="Issue another operator token for this market.")
     ] = False,
+    operator_token_file: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE",
+            help="Make this secret (mt_ and 64 hex digits) an operator's token; - reads "
+            "standard input. Safe to repeat.",
+        ),
+    ] = None,
     config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Set up the database and print the operator's token, which is shown only once."""
     with needs_extra("broker"):
         from memtrade_broker import migrations
-        from memtrade_broker.accounts.service import issue_operator_token
+        from memtrade_broker.accounts import service as accounts
         from memtrade_broker.market import Market
         from memtrade_broker.settings import BrokerSettings
 
+    if new_token and operator_token_file is not None:
+        raise InvalidInput("--new-token makes a secret and --operator-token-file gives one; pick")
+    given = None if operator_token_file is None else _read_secret(operator_token_file)
     with closing(Market(BrokerSettings.load(config, database=database))) as market:
         migrations.migrate(market.database)
         with market.database.explaining_failure(), market.transaction() as tx:
-            token = issue_operator_token(tx, even_if_issued=new_token)
-    if as_json:
-        print_json({"operator_token": token})
+            if given:
+                token, is_new = accounts.install_operator_token(tx, given)
+                token_id, is_revoked = token.id, token.revoked_us is not None
+            else:
+                secret = accounts.issue_operator_token(tx, even_if_issued=new_token)
+    if given:
+        _report_installed(token_id, is_new=is_new, is_revoked=is_revoked, as_json=as_json)
+    elif as_json:
+        print_json({"operator_token": secret})
     else:
         print_line(f"# The operator's token for {market.database.name}. It is not shown again.")
-        print_line(f"export MEMTRADE_TOKEN={token}")
+        print_line(f"export MEMTRADE_TOKEN={secret}")
+
+
+def _read_secret(name: str) -> str:
+    from memtrade_broker.accounts.service import SECRET_FORM
+
+    # A secret given in place of the file's name must not reach a log through the message.
+    if SECRET_FORM.search(name):
+        raise InvalidInput("--operator-token-file takes a file that holds the secret, or -")
+    source = "standard input" if name == "-" else name
+    try:
+        with nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb") as file:
+            secret = decode_text(file.read(MAX_SECRET_FILE_BYTES)).strip()
+    except OSError as error:
+        raise InvalidInput(f"cannot read {source}: {error.strerror}") from error
+    if not SECRET_FORM.fullmatch(secret):
+        raise InvalidInput(
+            f"{source} must hold mt_ and 64 hex digits, and nothing else; "
+            "make a secret with: echo mt_$(openssl rand -hex 32)"
+        )
+    return secret
+
+
+def _report_installed(token_id: str, *, is_new: bool, is_revoked: bool, as_json: bool) -> None:
+    if as_json:
+        print_json({"token_id": token_id, "installed": is_new, "revoked": is_revoked})
+    elif is_revoked:
+        # Not a failure, or revoking the first token would keep new replicas from starting.
+        print_line(f"warning: that token, {token_id}, was revoked and stays so.", stderr=True)
+    else:
+        print_line(f"The operator's token {token_id} is {'now' if is_new else 'already'} in place.")
 
 
 @app.command()
