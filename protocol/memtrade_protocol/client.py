@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Self
 
 from memtrade_protocol import models
@@ -17,6 +18,9 @@ class BrokerClient:
 
     >>> with BrokerClient() as broker:  # MEMTRADE_URL and MEMTRADE_TOKEN
     ...     broker.create_lease(LeaseCreate(slabs=4, duration_seconds=600))
+
+    What is left out comes from the `MEMTRADE_*` variables and, unless both `url` and `token` are
+    given, from the config file.
     """
 
     def __init__(
@@ -25,24 +29,30 @@ class BrokerClient:
         token: str | None = None,
         *,
         timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS,
+        allow_http: bool | None = None,
+        ca_file: Path | str | None = None,
     ) -> None:
         for name, given in (("url", url), ("token", token)):
             if given is not None and not given.strip():
                 raise InvalidInput(
                     f"the {name} is empty; give one, or leave it out to use MEMTRADE_{name.upper()}"
                 )
-        if url is None or token is None:
-            settings = Settings.load()
-            url = url or settings.url
-            token = token or settings.token_text
+        load = Settings.load_without_file if url and token else Settings.load
+        settings = load(allow_http=allow_http, ca_file=ca_file or None)
+        url = url or settings.url
+        token = token or settings.token_text
         if not url:
             raise InvalidInput("no broker URL: set MEMTRADE_URL, which `memtrade up` prints")
         if not token:
             raise InvalidInput("no token: set MEMTRADE_TOKEN to one from the market's operator")
-        self._http = BrokerHttp(url, token, timeout_seconds)
+        self._http = BrokerHttp(
+            url, token, timeout_seconds, allow_http=settings.allow_http, ca_file=settings.ca_file
+        )
         self._call = self._http.call
         self.url = self._http.url
         self.token = self._http.token
+        self.allow_http = settings.allow_http
+        self.ca_file = self._http.ca_file
 
     def __enter__(self) -> Self:
         return self

@@ -3,6 +3,8 @@
 MemtradeError
 ├── InvalidInput         a size, key, setting or file that cannot be used
 ├── BrokerUnavailable    no answer from the broker, or it cannot serve just now
+│   └── RateLimited          429, and the wait asked for is longer than the call's deadline
+├── UntrustedBroker      its certificate was refused, or it does not speak TLS
 └── BrokerError          the broker refused
     ├── Unauthorized         401, 403
     ├── InsufficientFunds    402
@@ -21,6 +23,16 @@ class InvalidInput(MemtradeError, ValueError):
 
 
 class BrokerUnavailable(MemtradeError):
+    pass
+
+
+class RateLimited(BrokerUnavailable):
+    def __init__(self, message: str, retry_after_seconds: float = 0.0) -> None:
+        super().__init__(message)
+        self.retry_after_seconds = retry_after_seconds
+
+
+class UntrustedBroker(MemtradeError):
     pass
 
 
@@ -65,7 +77,7 @@ _BY_STATUS = {
 
 def from_refusal(status: int, code: str, detail: str, constraint: str | None) -> MemtradeError:
     """Turn the parts of an RFC 9457 problem into the matching exception."""
-    if status >= 500 or status == 429:
+    if status >= 500:
         return BrokerUnavailable(f"the broker cannot serve just now ({status}): {detail}")
     kind = NoCapacity if constraint else _BY_STATUS.get(status, BrokerError)
     return kind(detail, status, code, constraint)

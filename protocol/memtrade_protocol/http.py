@@ -1,28 +1,55 @@
 """One HTTP call to the broker: a deadline, safe retries, and errors turned into ours."""
 
 import ipaddress
+import math
 import os
+import random
 import re
+import ssl
 import time
 import uuid
-from contextlib import closing
+from contextlib import closing, suppress
+from email.utils import mktime_tz, parsedate_tz
+from pathlib import Path
 from typing import Any, TypeVar
 
 import httpx
 from pydantic import BaseModel, ValidationError
 
-from memtrade_protocol.errors import BrokerUnavailable, InvalidInput, MemtradeError, from_refusal
+from memtrade_protocol.errors import (
+    BrokerUnavailable,
+    InvalidInput,
+    MemtradeError,
+    RateLimited,
+    UntrustedBroker,
+    from_refusal,
+)
 from memtrade_protocol.models import Problem
 
 DEFAULT_TIMEOUT_SECONDS = 10.0
 RETRY_PAUSES_SECONDS = (0.1, 0.4)
+DEFAULT_RETRY_AFTER_SECONDS = 1.0
+MIN_RETRY_AFTER_SECONDS = 0.1
 
 Model = TypeVar("Model", bound=BaseModel)
 
 
 class BrokerHttp:
-    def __init__(self, url: str, token: str, timeout_seconds: float) -> None:
+    def __init__(
+        self,
+        url: str,
+        token: str,
+        timeout_seconds: float,
+        *,
+        allow_http: bool = False,
+        ca_file: Path | None = None,
+    ) -> None:
         self.url = _checked_url(url)
+        if not allow_http:
+            refuse_plain_http(self.url)
+        self.ca_file = ca_file.expanduser().absolute() if ca_file else None
+        # Loading certificates is slow, and plain HTTP has no use for them.
+        self._trust = self.url.startswith("https") and _trusting(self.ca_file)
         self.token = token.strip()
         if not (self.token and self.token.isascii() and self.token.isprintable()):
             raise InvalidInput("the token is empty or has characters that no token has")
@@ -35,12 +62,12 @@ class BrokerHttp:
                 base_url=f"{self.url}/v1",
                 headers={"Authorization": f"Bearer {self.token}"},
                 trust_env=not is_loopback(httpx.URL(self.url).host),
-                # Loading the system's certificates is slow, and plain HTTP has no use for them.
-                verify=self.url.startswith("https"),
+                verify=self._trust,
+                follow_redirects=False,
             )
         except (ImportError, OSError, ValueError, httpx.InvalidURL) as error:
             raise InvalidInput(
-                f"cannot set up a connection ({error}); check the proxy and SSL_CERT_* variables"
+                f"cannot set up a connection ({error}); check the proxy variables"
             ) from error
         self._pid = os.getpid()
 
@@ -76,14 +103,19 @@ class BrokerHttp:
         )
         last_start = time.monotonic() + self.timeout_seconds
         deadline = last_start + (query.get("wait_seconds") or 0)
-        for pause in RETRY_PAUSES_SECONDS:
+        pauses = iter(RETRY_PAUSES_SECONDS)
+        while True:
             try:
                 return self._send(request, reply, deadline)
-            except BrokerUnavailable:
+            except BrokerUnavailable as error:
+                if isinstance(error, RateLimited):
+                    # Clients that share a token must not all come back at the same moment.
+                    pause = error.retry_after_seconds * random.uniform(1, 1.2)
+                else:
+                    pause = next(pauses, math.inf)
                 if time.monotonic() + pause >= last_start:
                     raise
                 time.sleep(pause)
-        return self._send(request, reply, deadline)
 
     def _send(self, request: httpx.Request, reply: type[Model], deadline: float) -> Model:
         seconds_left = max(deadline - time.monotonic(), 0.001)
@@ -92,10 +124,24 @@ class BrokerHttp:
             with closing(self._http.send(request, stream=True)) as response:
                 content = _read_by(response, deadline)
         except httpx.HTTPError as error:
+            if untrusted := self._untrusted(error):
+                raise untrusted from error
             raise BrokerUnavailable(
                 f"no answer from the broker at {self.url} ({str(error) or type(error).__name__}); "
                 "check the URL, or start a local market with `memtrade up`"
             ) from error
+        if response.status_code == httpx.codes.TOO_MANY_REQUESTS:  # A proxy's has no problem in it.
+            seconds = _retry_after_seconds(response.headers.get("Retry-After", ""))
+            raise RateLimited(
+                f"the broker at {self.url} is limiting this token's requests (429); "
+                f"try again in {math.ceil(seconds)} s",
+                seconds,
+            )
+        if response.has_redirect_location:
+            raise InvalidInput(
+                f"{self.url} redirects to {response.headers['Location'][:200]!r}, and a token "
+                "follows no redirect; set the URL to the broker's own address"
+            )
         try:
             if response.is_success:
                 return reply.model_validate_json(content)
@@ -103,6 +149,21 @@ class BrokerHttp:
         except ValidationError as error:
             raise self._not_a_broker(response) from error
         raise from_refusal(response.status_code, problem.code, problem.detail, problem.constraint)
+
+    def _untrusted(self, error: BaseException | None) -> UntrustedBroker | None:
+        while error and not isinstance(error, ssl.SSLError):
+            error = error.__cause__ or error.__context__
+        if isinstance(error, ssl.SSLCertVerificationError):
+            return UntrustedBroker(
+                f"the certificate of {self.url} is not trusted ({error.verify_message.rstrip('.')}); "
+                "check the URL, or set MEMTRADE_CA_FILE to the authority that signed it"
+            )
+        if error and getattr(error, "reason", "") in (
+            "WRONG_VERSION_NUMBER",
+            "RECORD_LAYER_FAILURE",
+        ):
+            return UntrustedBroker(f"{self.url} does not speak TLS; check the scheme and the port")
+        return None
 
     def _not_a_broker(self, response: httpx.Response) -> MemtradeError:
         return BrokerUnavailable(
@@ -121,11 +182,42 @@ def _read_by(response: httpx.Response, deadline: float) -> bytes:
     return b"".join(chunks)
 
 
-def is_loopback(host: str) -> bool:
+def _retry_after_seconds(header: str) -> float:
+    """The header holds a number of seconds or a date."""
+    if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", header):
+        return max(float(header), MIN_RETRY_AFTER_SECONDS)
+    with suppress(ValueError, OverflowError):
+        if date := parsedate_tz(header):
+            return max(mktime_tz(date) - time.time(), MIN_RETRY_AFTER_SECONDS)
+    return DEFAULT_RETRY_AFTER_SECONDS
+
+
+def _trusting(ca_file: Path | None) -> ssl.SSLContext:
+    """Trust the authorities in `ca_file` alone or, without one, the system's."""
     try:
-        return ipaddress.ip_address(host).is_loopback
+        return ssl.create_default_context(cafile=ca_file)
+    except ssl.SSLError as error:
+        raise InvalidInput(f"ca_file {ca_file} is not a file of PEM certificates") from error
+    except OSError as error:
+        raise InvalidInput(f"cannot read ca_file {ca_file}: {error.strerror}") from error
+
+
+def refuse_plain_http(url: str) -> None:
+    parsed = httpx.URL(url)
+    if parsed.scheme == "http" and not is_loopback(parsed.host):
+        raise InvalidInput(
+            f"refusing to send a token to {url} over plain HTTP; use https://, "
+            "or set MEMTRADE_ALLOW_HTTP=true on a network that you trust"
+        )
+
+
+def is_loopback(host: str) -> bool:
+    """Judged by spelling alone. A resolver may send any name but `localhost` elsewhere."""
+    try:
+        address = ipaddress.ip_address(host)
     except ValueError:
-        return host == "localhost"
+        return host.lower() == "localhost"
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 def _checked_url(url: str) -> str:

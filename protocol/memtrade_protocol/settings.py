@@ -13,6 +13,7 @@ from pydantic import SecretStr, ValidationError
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
 from memtrade_protocol.errors import InvalidInput
+from memtrade_protocol.logs import LogFormat
 from memtrade_protocol.text import decode_text
 
 SECTIONS = ("broker", "producer")
@@ -33,6 +34,9 @@ class Settings(BaseSettings):
     url: str | None = None
     token: SecretStr | None = None
     zone: str | None = None
+    allow_http: bool = False
+    ca_file: Path | None = None
+    log_format: LogFormat = "text"
 
     @property
     def token_text(self) -> str | None:
@@ -42,8 +46,15 @@ class Settings(BaseSettings):
     def load(cls, config: Path | None = None, /, **flags: Any) -> Self:
         """Merge the three sources. A flag that is None was not given."""
         path = config.expanduser() if config else _find_config()
+        return cls._merge(cls._read(path) if path else {}, flags)
+
+    @classmethod
+    def load_without_file(cls, **flags: Any) -> Self:
+        return cls._merge({}, flags)
+
+    @classmethod
+    def _merge(cls, from_file: dict[str, Any], flags: dict[str, Any]) -> Self:
         given = {name: value for name, value in flags.items() if value is not None}
-        from_file = cls._read(path) if path else {}
         try:
             from_environment = EnvSettingsSource(cls)()
             return cls(**(from_file | from_environment | given))
