@@ -4,8 +4,8 @@ MemtradeError
 ├── InvalidInput         a size, key, setting or file that cannot be used
 ├── BrokerUnavailable    no answer from the broker, or it cannot serve just now
 │   └── RateLimited          429, and the wait asked for is longer than the call's deadline
-├── UntrustedBroker      its certificate was refused, or it does not speak TLS
-└── BrokerError          the broker refused
+└── BrokerError          the broker refused, or was refused; asking again at once will not help
+    ├── UntrustedBroker      its certificate is not trusted, or it does not speak TLS
     ├── Unauthorized         401, 403
     ├── InsufficientFunds    402
     ├── NotFound             404
@@ -32,10 +32,6 @@ class RateLimited(BrokerUnavailable):
         self.retry_after_seconds = retry_after_seconds
 
 
-class UntrustedBroker(MemtradeError):
-    pass
-
-
 class BrokerError(MemtradeError):
     def __init__(
         self, message: str, status: int = 0, code: str = "", constraint: str | None = None
@@ -44,6 +40,10 @@ class BrokerError(MemtradeError):
         self.status = status
         self.code = code
         self.constraint = constraint
+
+
+class UntrustedBroker(BrokerError):
+    pass
 
 
 class Unauthorized(BrokerError):

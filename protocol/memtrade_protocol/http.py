@@ -154,8 +154,9 @@ class BrokerHttp:
         while error and not isinstance(error, ssl.SSLError):
             error = error.__cause__ or error.__context__
         if isinstance(error, ssl.SSLCertVerificationError):
+            reason = error.verify_message.rstrip(".")
             return UntrustedBroker(
-                f"the certificate of {self.url} is not trusted ({error.verify_message.rstrip('.')}); "
+                f"the certificate of {self.url} is not trusted ({reason}); "
                 "check the URL, or set MEMTRADE_CA_FILE to the authority that signed it"
             )
         if error and getattr(error, "reason", "") in (

@@ -74,7 +74,8 @@ class JsonFormatter(logging.Formatter):
 
 def _cleaned(value: Any, depth: int) -> Any:
     """What JSON can hold, redacted before escaping can disguise a secret."""
-    if value is None or isinstance(value, int) or isinstance(value, float) and math.isfinite(value):
+    is_number = isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
+    if value is None or is_number:
         return value
     if depth and isinstance(value, Mapping):
         return {
