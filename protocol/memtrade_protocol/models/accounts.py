@@ -61,7 +61,7 @@ class LedgerEntry(Reply):
 
     id: int
     transfer_id: str
-    kind: Literal["deposit", "payout", "hold", "release", "delivery"]
+    kind: Literal["deposit", "allowance", "payout", "hold", "release", "delivery"]
     account_id: str | None = Field(description="None for the market's own books.")
     book: Literal["balance", "held", "commission", "outside"]
     amount_nanousd: int
