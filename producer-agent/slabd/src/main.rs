@@ -34,11 +34,12 @@ fn main() -> ExitCode {
         eprintln!("memtrade-slabd {version} is not run by hand; use `memtrade producer run`");
         return ExitCode::from(2);
     }
+    memtrade_log::configure("memtrade.slabd");
     match run() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             if control::send(&Startup::Error(error.to_string())).is_err() {
-                eprintln!("memtrade-slabd: {error}");
+                memtrade_log::error(&format!("memtrade-slabd: {error}"));
             }
             ExitCode::FAILURE
         }

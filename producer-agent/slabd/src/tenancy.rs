@@ -116,7 +116,8 @@ impl Tenancy {
                 self.server = Server::open(site, &self.grant_id, &self.grant, self.last_port)
                     .inspect(|server| self.last_port = Some(server.port()))
                     .inspect_err(|error| {
-                        eprintln!("grant {} gets no store: {error}", self.grant_id)
+                        let grant_id = &self.grant_id;
+                        memtrade_log::warning(&format!("grant {grant_id} gets no store: {error}"));
                     })
                     .ok();
                 self.server.is_some()

@@ -191,16 +191,6 @@ impl Table {
             }
         }
     }
-
-    /// Includes dead keys that no sweep has reached yet.
-    pub fn count(&self) -> usize {
-        self.cache.core().map_or(0, |core| core.lock().index.len())
-    }
-
-    /// Unlike [`Cache::stats`], this never sweeps.
-    pub fn counts(&self) -> Counts {
-        self.cache.core().map(|core| core.lock().counts.clone()).unwrap_or_default()
-    }
 }
 
 /// The outcome of one [`Table::read`], by version, so that a value is never taken for a newer one.
@@ -226,6 +216,16 @@ impl Batch {
 }
 
 impl Cache {
+    /// Includes dead keys that no sweep has reached yet.
+    pub fn indexed_keys(&self) -> usize {
+        self.core().map_or(0, |core| core.lock().index.len())
+    }
+
+    /// Unlike [`Cache::stats`], this never sweeps.
+    pub fn counts(&self) -> Counts {
+        self.core().map(|core| core.lock().counts.clone()).unwrap_or_default()
+    }
+
     pub fn usage(&self) -> Usage {
         let Ok(core) = self.core() else { return Usage::default() };
         let store = core.lock();

@@ -21,5 +21,5 @@ mod watch;
 
 pub use keyspace::{Entry, Facts, Fault, Keyspace};
 pub use parser::{Parser, ProtocolError};
-pub use server::{Server, Settings};
+pub use server::{Server, Settings, Totals};
 pub use session::{Flow, Session};

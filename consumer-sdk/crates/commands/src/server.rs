@@ -32,6 +32,15 @@ pub struct Server {
     pub(crate) misses: Counter,
 }
 
+/// What has happened since the server started.
+#[derive(Clone, Copy, Default)]
+pub struct Totals {
+    pub connections: u64,
+    pub commands: u64,
+    pub hits: u64,
+    pub misses: u64,
+}
+
 /// The part of a session that `CLIENT LIST` shows to others.
 pub(crate) struct Client {
     pub id: u64,
@@ -71,6 +80,15 @@ impl Server {
             hits: Counter::default(),
             misses: Counter::default(),
         })
+    }
+
+    pub fn totals(&self) -> Totals {
+        Totals {
+            connections: self.connections.get(),
+            commands: self.commands.get(),
+            hits: self.hits.get(),
+            misses: self.misses.get(),
+        }
     }
 
     pub(crate) fn needs_password(&self) -> bool {

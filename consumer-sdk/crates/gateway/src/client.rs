@@ -71,6 +71,9 @@ pub struct Client {
     /// Its next request waits for the lease to grow.
     pub is_held_back: bool,
     pub is_listed: bool,
+    /// The event loop takes these after each turn.
+    pub uncounted_received_bytes: u64,
+    pub uncounted_sent_bytes: u64,
 }
 
 impl Client {
@@ -99,6 +102,8 @@ impl Client {
             was_active: false,
             is_held_back: false,
             is_listed: false,
+            uncounted_received_bytes: 0,
+            uncounted_sent_bytes: 0,
         }
     }
 
@@ -169,6 +174,7 @@ impl Client {
                 Ok(count) => {
                     self.filled += count;
                     received_bytes += count;
+                    self.uncounted_received_bytes += count as u64;
                     // A short read has drained the socket, which saves asking again.
                     self.may_read = self.filled == self.input.len() || self.has_hung_up;
                 }
@@ -292,7 +298,10 @@ impl Client {
     pub fn send(&mut self) {
         while self.may_write && self.unsent_bytes() > 0 && !self.is_closed() {
             match self.stream.write(&self.output[self.sent..]) {
-                Ok(count) => (self.sent, self.was_active) = (self.sent + count, true),
+                Ok(count) => {
+                    (self.sent, self.was_active) = (self.sent + count, true);
+                    self.uncounted_sent_bytes += count as u64;
+                }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => self.may_write = false,
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
                 Err(_) => self.phase = Phase::Closed,

@@ -2,19 +2,21 @@
 
 use std::net::SocketAddr;
 
+use memtrade_lease::Access;
 use serde::Deserialize;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
-    pub url: String,
-    pub token: String,
+    #[serde(flatten)]
+    pub access: Access,
     /// The request for the first lease, which is also the smallest.
     pub lease: serde_json::Value,
     pub max_memory_bytes: u64,
     /// The broker's limit on one lease.
     pub max_lease_slabs: usize,
     pub address: SocketAddr,
+    pub metrics_address: Option<SocketAddr>,
     pub password: Option<String>,
     pub policy: String,
     pub local_bytes: u64,

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use memtrade_commands::{Server, Session};
+use memtrade_log as log;
 use mio::net::{TcpListener, TcpStream};
 use mio::{Events, Interest, Poll, Token};
 use slab::Slab;
@@ -15,7 +16,7 @@ use crate::client::Client;
 use crate::config::Config;
 use crate::growth::RECHECK;
 use crate::keyspace::LeasedKeyspace;
-use crate::log;
+use crate::metrics::Activity;
 
 const LISTENER: Token = Token(usize::MAX);
 const EVENTS_PER_TURN: usize = 1024;
@@ -36,6 +37,10 @@ pub struct EventLoop {
     /// The clients that take part in the next turn.
     listed: Vec<usize>,
     buffered_bytes: usize,
+    received_bytes: u64,
+    sent_bytes: u64,
+    rejected_clients: u64,
+    dropped_clients: u64,
     reviewed_at: Instant,
     max_clients: usize,
     max_buffer_bytes: usize,
@@ -60,6 +65,10 @@ impl EventLoop {
             clients: Slab::new(),
             listed: Vec::new(),
             buffered_bytes: 0,
+            received_bytes: 0,
+            sent_bytes: 0,
+            rejected_clients: 0,
+            dropped_clients: 0,
             reviewed_at: Instant::now(),
             max_clients: config.max_clients,
             max_buffer_bytes: config.max_buffer_bytes,
@@ -77,6 +86,18 @@ impl EventLoop {
             self.review();
         }
         Ok(())
+    }
+
+    pub fn activity(&self) -> Activity {
+        Activity {
+            totals: self.server.totals(),
+            clients: self.clients.len(),
+            buffered_bytes: self.buffered_bytes,
+            received_bytes: self.received_bytes,
+            sent_bytes: self.sent_bytes,
+            rejected_clients: self.rejected_clients,
+            dropped_clients: self.dropped_clients,
+        }
     }
 
     fn await_events(&mut self, longest: Duration) -> io::Result<()> {
@@ -109,6 +130,7 @@ impl EventLoop {
             }
             match self.listener.accept() {
                 Ok((mut stream, _)) if self.clients.len() >= self.max_clients => {
+                    self.rejected_clients += 1;
                     let _ = stream.write(b"-ERR max number of clients reached\r\n");
                 }
                 // A connection that cannot be set up is closed, which tells its client.
@@ -145,6 +167,8 @@ impl EventLoop {
         let mut listed = std::mem::take(&mut self.listed);
         listed.retain(|&number| {
             let client = &mut self.clients[number];
+            self.received_bytes += std::mem::take(&mut client.uncounted_received_bytes);
+            self.sent_bytes += std::mem::take(&mut client.uncounted_sent_bytes);
             if client.is_closed() {
                 self.buffered_bytes -= self.clients.remove(number).buffered_bytes();
                 return false;
@@ -172,7 +196,8 @@ impl EventLoop {
     /// Frees the client's buffers now. It leaves at the end of a turn.
     fn disconnect(&mut self, number: usize, reason: &str) {
         let client = &mut self.clients[number];
-        log("warning", &format!("disconnected {}: {reason}", client.peer()));
+        self.dropped_clients += 1;
+        log::warning(&format!("disconnected {}: {reason}", client.peer()));
         self.buffered_bytes -= client.buffered_bytes();
         client.close();
         if !std::mem::replace(&mut client.is_listed, true) {

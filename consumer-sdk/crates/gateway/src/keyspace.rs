@@ -205,7 +205,7 @@ impl Keyspace for LeasedKeyspace {
     }
 
     fn count(&mut self) -> u64 {
-        self.table.count() as u64
+        self.table.cache().indexed_keys() as u64
     }
 
     fn clear(&mut self) {
@@ -214,7 +214,7 @@ impl Keyspace for LeasedKeyspace {
     }
 
     fn facts(&mut self) -> Facts {
-        let (cache, counts) = (self.table.cache(), self.table.counts());
+        let (cache, counts) = (self.table.cache(), self.table.cache().counts());
         let (usage, pool) = (cache.usage(), cache.pool());
         let (lease, standing) = (pool.upkeep.lease(), pool.upkeep.standing());
         let bytes = |slabs: usize| (slabs as u64 * u64::from(SLAB_BYTES)).to_string();

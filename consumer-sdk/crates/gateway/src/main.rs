@@ -5,6 +5,8 @@ mod config;
 mod event_loop;
 mod growth;
 mod keyspace;
+mod metrics;
+mod scrape;
 mod sizer;
 
 use std::error::Error;
@@ -19,6 +21,7 @@ use memtrade_cache::keyspace::Table;
 use memtrade_cache::{Cache, Options};
 use memtrade_commands::{Server, Settings};
 use memtrade_lease::{Broker, LeaseState};
+use memtrade_log as log;
 use memtrade_transport::Protection;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use socket2::{Domain, Socket, Type};
@@ -26,6 +29,7 @@ use socket2::{Domain, Socket, Type};
 use crate::config::Config;
 use crate::event_loop::EventLoop;
 use crate::keyspace::LeasedKeyspace;
+use crate::metrics::Metrics;
 use crate::sizer::Sizer;
 
 /// Beyond any time in the market's queue, for the producers to come up.
@@ -42,18 +46,14 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 type Outcome<T> = Result<T, Box<dyn Error>>;
 
 fn main() -> ExitCode {
+    log::configure("memtrade.gateway");
     match read_config().and_then(serve) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            log("error", &error.to_string());
+            log::error(&error.to_string());
             ExitCode::FAILURE
         }
     }
-}
-
-/// One line, whatever a broker put in the message. A closed standard error is no reason to stop.
-fn log(level: &str, message: &str) {
-    let _ = writeln!(io::stderr(), "{level}: {}", message.replace(char::is_control, " "));
 }
 
 fn read_config() -> Outcome<Config> {
@@ -72,6 +72,12 @@ fn serve(config: Config) -> Outcome<()> {
     let listener = listen(config.address).map_err(|error| {
         format!("cannot listen on {} ({error}); choose another --host or --port", config.address)
     })?;
+    let scrapes = config.metrics_address.map(|address| {
+        TcpListener::bind(address).map_err(|error| {
+            format!("cannot listen on {address} ({error}); choose another --metrics-listen")
+        })
+    });
+    let scrapes = scrapes.transpose()?;
     let options = Options {
         protection: Protection::Encrypt,
         timeout: Duration::try_from_secs_f64(config.timeout_seconds)?,
@@ -79,10 +85,10 @@ fn serve(config: Config) -> Outcome<()> {
         policy: config.policy.parse()?,
         local_bytes: config.local_bytes,
     };
-    let broker = Broker::new(&config.url, &config.token);
+    let broker = Broker::new(&config.access)?;
     let table = Table::open(broker, config.lease.clone(), options)?;
     let cache = table.cache().clone();
-    let outcome = serve_lease(&config, listener, table, &stop);
+    let outcome = serve_lease(&config, listener, scrapes, table, &stop);
     cache.close();
     outcome
 }
@@ -90,6 +96,7 @@ fn serve(config: Config) -> Outcome<()> {
 fn serve_lease(
     config: &Config,
     listener: TcpListener,
+    scrapes: Option<TcpListener>,
     table: Table,
     stop: &AtomicBool,
 ) -> Outcome<()> {
@@ -100,11 +107,24 @@ fn serve_lease(
     let address = listener.local_addr()?;
     let password = config.password.clone().map(String::into_bytes);
     let server = Server::new(Settings { password, port: address.port() });
-    let keyspace = LeasedKeyspace::new(table, Sizer::start(cache.clone(), config)?, config);
+    let sizer = Sizer::start(cache.clone(), config)?;
+    let metrics = Arc::new(Metrics::new(cache.clone(), sizer.clone()));
+    let metrics_address = scrapes.as_ref().map(TcpListener::local_addr).transpose()?;
+    scrapes.map(|listener| scrape::start(listener, &metrics)).transpose()?;
+    let keyspace = LeasedKeyspace::new(table, sizer, config);
     let mut event_loop = EventLoop::new(listener, server, keyspace, config)?;
-    announce(config, address, &cache.pool().upkeep.lease().id)?;
+    announce(config, address, metrics_address, &cache.pool().upkeep.lease().id)?;
+    let mut was_troubled = false;
     while !stop.load(Relaxed) {
         event_loop.run_for(SIGNAL_INTERVAL)?;
+        metrics.publish(event_loop.activity());
+        let trouble = cache.pool().upkeep.standing().lease_error;
+        match (&trouble, was_troubled) {
+            (Some(error), false) => log::warning(&format!("{error} (still trying)")),
+            (None, true) => log::info("the broker is answering"),
+            _ => {}
+        }
+        was_troubled = trouble.is_some();
         let lease = cache.pool().upkeep.lease();
         if lease.end_reason.as_deref() == Some("released") {
             return Err(format!("lease {} was released, so the gateway stops", lease.id).into());
@@ -152,14 +172,25 @@ fn await_slabs(cache: &Cache, stop: &AtomicBool) -> Outcome<bool> {
     Ok(true)
 }
 
-fn announce(config: &Config, address: SocketAddr, lease_id: &str) -> io::Result<()> {
+fn announce(
+    config: &Config,
+    address: SocketAddr,
+    metrics_address: Option<SocketAddr>,
+    lease_id: &str,
+) -> io::Result<()> {
     let url = format!("redis://{address}");
+    let metrics_url = metrics_address.map(|address| format!("http://{address}/metrics"));
     let line = if config.prints_json {
         let (host, port) = (address.ip(), address.port());
-        serde_json::json!({ "host": host, "port": port, "url": url, "lease_id": lease_id })
-            .to_string()
+        let mut ready =
+            serde_json::json!({ "host": host, "port": port, "url": url, "lease_id": lease_id });
+        if let Some(metrics_url) = metrics_url {
+            ready["metrics_url"] = metrics_url.into();
+        }
+        ready.to_string()
     } else {
-        format!("Ready at {url}, on lease {lease_id}. Ctrl-C releases it.")
+        let metrics = metrics_url.map(|url| format!(" Metrics: {url}")).unwrap_or_default();
+        format!("Ready at {url}, on lease {lease_id}. Ctrl-C releases it.{metrics}")
     };
     writeln!(io::stdout(), "{line}")
 }

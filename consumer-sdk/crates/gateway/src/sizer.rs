@@ -8,11 +8,11 @@ use std::time::{Duration, Instant};
 use memtrade_cache::keyspace::Usage;
 use memtrade_cache::{Cache, CacheError};
 use memtrade_lease::LeaseError;
+use memtrade_log as log;
 use memtrade_transport::Bell;
 use memtrade_wire::SLAB_BYTES;
 
 use crate::config::Config;
-use crate::log;
 
 const TICK: Duration = Duration::from_millis(100);
 /// Room is kept for this long a time of writes at their present rate, while new slabs arrive.
@@ -23,6 +23,7 @@ const SHRINK_DELAY: Duration = Duration::from_secs(5);
 const MOVE_TIMEOUT: Duration = Duration::from_secs(5);
 const FIRST_RETRY_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(5);
+const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60);
 
 pub struct Sizer {
     least_slabs: usize,
@@ -98,9 +99,14 @@ impl Sizer {
                 Err(error) => {
                     if !self.is_refused.swap(true, Relaxed) {
                         let held = mebibytes(leased);
-                        log("warning", &format!("the lease stays at {held} MiB for now: {error}"));
+                        log::warning(&format!("the lease stays at {held} MiB for now: {error}"));
                     }
-                    std::thread::sleep(retry_pause);
+                    std::thread::sleep(match error {
+                        CacheError::Lease(LeaseError::RateLimited { retry_after }) => {
+                            retry_after.clamp(retry_pause, LONGEST_RETRY_AFTER)
+                        }
+                        _ => retry_pause,
+                    });
                     retry_pause = LONGEST_RETRY_PAUSE.min(retry_pause * 2);
                 }
             }

@@ -1,15 +1,14 @@
 //! The broker's lease routes.
 
-use std::net::IpAddr;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use memtrade_wire::handshake::random_bytes;
 use serde::Deserialize;
 use serde_json::Value;
-use ureq::http::{Method, Request, Uri};
-use ureq::tls::{RootCerts, TlsConfig};
+use ureq::http::{Method, Request, StatusCode};
 
+use crate::access::{Access, distrust};
 use crate::model::{Lease, Report};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -17,6 +16,8 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(3);
 const LONG_POLL: Duration = Duration::from_secs(25);
 const RETRY_PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_millis(400)];
+const DEFAULT_RETRY_AFTER: Duration = Duration::from_secs(1);
+const LEAST_RETRY_AFTER: Duration = Duration::from_millis(100);
 
 #[derive(Debug, Clone, thiserror::Error)]
 pub enum LeaseError {
@@ -24,6 +25,22 @@ pub enum LeaseError {
     Refused { status: u16, code: String, detail: String, constraint: Option<String> },
     #[error("{0}")]
     Unreachable(String),
+    #[error(
+        "the broker is limiting this token's requests (429); try again in {} s",
+        .retry_after.as_secs_f64().ceil()
+    )]
+    RateLimited { retry_after: Duration },
+    #[error("{0}")]
+    Untrusted(String),
+}
+
+/// What a call does when the broker asks it to come back later.
+#[derive(Clone, Copy, PartialEq)]
+enum IfLimited {
+    /// Within its deadline.
+    Wait,
+    /// For upkeep, which weighs the wait against what is left of the lease.
+    Return,
 }
 
 #[derive(Deserialize)]
@@ -40,45 +57,55 @@ pub struct Broker {
 }
 
 impl Broker {
-    pub fn new(url: &str, token: &str) -> Self {
-        let mut config = ureq::Agent::config_builder()
-            .http_status_as_error(false)
-            .max_redirects(0)
-            .max_idle_age(Duration::from_secs(2))
-            .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build());
-        if is_loopback(url) {
-            config = config.proxy(None);
-        }
-        Self {
-            agent: config.build().new_agent(),
-            url: url.trim_end_matches('/').to_owned(),
-            authorization: format!("Bearer {token}"),
-        }
+    /// Connects to nothing yet. The error says why `access` cannot be used.
+    pub fn new(access: &Access) -> Result<Self, String> {
+        Ok(Self {
+            agent: access.agent()?,
+            url: access.url.trim_end_matches('/').to_owned(),
+            authorization: format!("Bearer {}", access.token),
+        })
     }
 
     /// Calls with the same `key` take one lease between them.
     pub(crate) fn create(&self, request: &Value, key: &str) -> Result<Lease, LeaseError> {
-        self.call_once(key, Method::POST, "", request.to_string(), CALL_TIMEOUT)
+        self.call_once(key, Method::POST, "", request.to_string(), CALL_TIMEOUT, IfLimited::Wait)
     }
 
     /// Returns when the lease changes, or unchanged after a while.
     pub(crate) fn watch(&self, lease: &Lease) -> Result<Lease, LeaseError> {
         let (id, version, wait) = (&lease.id, lease.version, LONG_POLL.as_secs());
         let path = format!("/{id}?after_version={version}&wait_seconds={wait}");
-        self.call(Method::GET, &path, String::new(), LONG_POLL + CALL_TIMEOUT)
+        self.call(Method::GET, &path, String::new(), LONG_POLL + CALL_TIMEOUT, IfLimited::Return)
     }
 
     pub(crate) fn update(&self, id: &str, change: &Value) -> Result<Lease, LeaseError> {
-        self.call(Method::PATCH, &format!("/{id}"), change.to_string(), CALL_TIMEOUT)
+        self.call(
+            Method::PATCH,
+            &format!("/{id}"),
+            change.to_string(),
+            CALL_TIMEOUT,
+            IfLimited::Wait,
+        )
+    }
+
+    pub(crate) fn renew(&self, lease: &Lease) -> Result<Lease, LeaseError> {
+        let body = serde_json::json!({ "duration_seconds": lease.duration_seconds }).to_string();
+        self.call(Method::PATCH, &format!("/{}", lease.id), body, CALL_TIMEOUT, IfLimited::Return)
     }
 
     pub(crate) fn report(&self, id: &str, report: &Report) -> Result<Lease, LeaseError> {
         let body = serde_json::json!(report).to_string();
-        self.call(Method::POST, &format!("/{id}/reports"), body, CALL_TIMEOUT)
+        self.call(Method::POST, &format!("/{id}/reports"), body, CALL_TIMEOUT, IfLimited::Return)
     }
 
     pub(crate) fn release(&self, id: &str) -> Result<Lease, LeaseError> {
-        self.call(Method::DELETE, &format!("/{id}"), String::new(), RELEASE_TIMEOUT)
+        self.call(
+            Method::DELETE,
+            &format!("/{id}"),
+            String::new(),
+            RELEASE_TIMEOUT,
+            IfLimited::Wait,
+        )
     }
 
     fn call(
@@ -87,8 +114,9 @@ impl Broker {
         path: &str,
         body: String,
         timeout: Duration,
+        if_limited: IfLimited,
     ) -> Result<Lease, LeaseError> {
-        self.call_once(&new_idempotency_key(), method, path, body, timeout)
+        self.call_once(&new_idempotency_key(), method, path, body, timeout, if_limited)
     }
 
     /// All attempts share the idempotency key, so a write that lost its reply happens once.
@@ -99,6 +127,7 @@ impl Broker {
         path: &str,
         body: String,
         timeout: Duration,
+        if_limited: IfLimited,
     ) -> Result<Lease, LeaseError> {
         let deadline = Instant::now() + timeout;
         let request = Request::builder()
@@ -109,23 +138,47 @@ impl Broker {
             .header("Idempotency-Key", key)
             .body(body)
             .map_err(|error| self.no_answer(&error))?;
-        for pause in RETRY_PAUSES {
-            match self.send(request.clone(), deadline) {
-                Err(LeaseError::Unreachable(_)) if Instant::now() + pause < deadline => {
-                    thread::sleep(pause);
+        let mut pauses = RETRY_PAUSES.into_iter();
+        loop {
+            let outcome = self.send(request.clone(), deadline);
+            let pause = match &outcome {
+                Err(LeaseError::Unreachable(_)) => pauses.next(),
+                Err(LeaseError::RateLimited { retry_after }) if if_limited == IfLimited::Wait => {
+                    Some(staggered(*retry_after))
                 }
-                outcome => return outcome,
+                _ => None,
+            };
+            match pause {
+                Some(pause) if Instant::now() + pause < deadline => thread::sleep(pause),
+                _ => return outcome,
             }
         }
-        self.send(request, deadline)
     }
 
     fn send(&self, request: Request<String>, deadline: Instant) -> Result<Lease, LeaseError> {
         let remaining = deadline.saturating_duration_since(Instant::now());
         let request = self.agent.configure_request(request).timeout_global(Some(remaining)).build();
-        let mut response = self.agent.run(request).map_err(|error| self.no_answer(&error))?;
+        let mut response = self.agent.run(request).map_err(|error| {
+            distrust(&self.url, &error)
+                .map_or_else(|| self.no_answer(&error), LeaseError::Untrusted)
+        })?;
         let body = response.body_mut().read_to_vec().map_err(|error| self.no_answer(&error))?;
         let status = response.status();
+        // Before the body is parsed, since a proxy's refusal has no problem in it.
+        if status == StatusCode::TOO_MANY_REQUESTS {
+            let header = response.headers().get("Retry-After").and_then(|it| it.to_str().ok());
+            let retry_after = retry_after(header.unwrap_or_default(), SystemTime::now());
+            return Err(LeaseError::RateLimited { retry_after });
+        }
+        if status.is_redirection() {
+            let detail = format!(
+                "{} redirects ({status}), and a token follows no redirect; \
+                 set the URL to the broker's own address",
+                self.url
+            );
+            let (status, code) = (status.as_u16(), "redirected".to_owned());
+            return Err(LeaseError::Refused { status, code, detail, constraint: None });
+        }
         let not_a_broker = |_| {
             let url = &self.url;
             LeaseError::Unreachable(format!(
@@ -138,9 +191,7 @@ impl Broker {
         let Problem { code, detail, constraint } =
             serde_json::from_slice(&body).map_err(not_a_broker)?;
         Err(match status.as_u16() {
-            429 | 500.. => {
-                LeaseError::Unreachable(format!("the broker cannot serve just now: {detail}"))
-            }
+            500.. => LeaseError::Unreachable(format!("the broker cannot serve just now: {detail}")),
             status => LeaseError::Refused { status, code, detail, constraint },
         })
     }
@@ -158,23 +209,38 @@ pub(crate) fn new_idempotency_key() -> String {
     hex::encode(random_bytes::<16>())
 }
 
-fn is_loopback(url: &str) -> bool {
-    let uri = url.parse::<Uri>().unwrap_or_default();
-    let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
-    host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+/// The header holds a number of seconds or a date.
+fn retry_after(header: &str, now: SystemTime) -> Duration {
+    let wait = match (header.parse::<u32>(), httpdate::parse_http_date(header)) {
+        (Ok(seconds), _) => Duration::from_secs(seconds.into()),
+        (_, Ok(date)) => date.duration_since(now).unwrap_or_default(),
+        _ => DEFAULT_RETRY_AFTER,
+    };
+    wait.max(LEAST_RETRY_AFTER)
+}
+
+/// Up to a fifth longer, so that clients which share a token do not all come back at once.
+pub(crate) fn staggered(wait: Duration) -> Duration {
+    wait + wait * u32::from(random_bytes::<1>()[0]) / (5 * 255)
 }
 
 #[cfg(test)]
 mod tests {
-    use super::is_loopback;
+    use super::*;
 
     #[test]
-    fn only_loopback_urls_bypass_a_proxy() {
-        for url in ["http://127.0.0.1:8470", "http://localhost", "https://[::1]:1/market"] {
-            assert!(is_loopback(url), "{url}");
-        }
-        for url in ["http://broker.example", "http://localhost.example", "not a url"] {
-            assert!(!is_loopback(url), "{url}");
+    fn retry_after_is_seconds_or_a_date() {
+        let now = SystemTime::UNIX_EPOCH + Duration::from_secs(60);
+        for (header, milliseconds) in [
+            ("7", 7000),
+            ("0", 100),
+            ("Thu, 01 Jan 1970 00:01:30 GMT", 30_000),
+            ("Thu, 01 Jan 1970 00:00:30 GMT", 100),
+            ("", 1000),
+            ("-1", 1000),
+            ("99999999999999999999", 1000),
+        ] {
+            assert_eq!(retry_after(header, now).as_millis(), milliseconds, "{header}");
         }
     }
 }

@@ -8,12 +8,13 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::broker::{Broker, LeaseError, new_idempotency_key};
+use crate::broker::{Broker, LeaseError, new_idempotency_key, staggered};
 use crate::model::{GrantSlabs, Lease, LeaseState, Report};
 
 const TICK: Duration = Duration::from_millis(100);
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60);
 const LATENCY_REPORT_INTERVAL: Duration = Duration::from_secs(300);
 
 /// How the upkeep is going.
@@ -211,7 +212,7 @@ impl Shared {
                 }
                 Err(error) => {
                     self.note_failure(&lease, &error);
-                    pause = longer(pause, &lease);
+                    pause = pause_after(&error, pause, &lease);
                 }
             }
         }
@@ -222,12 +223,13 @@ impl Shared {
         while self.sleep(pause) {
             let (lease, chores) = self.lock().due_chores();
             if chores.is_empty() {
+                pause = TICK;
                 continue;
             }
             // A renewal that is refused must not hold up the reports.
             let errors = chores.into_iter().filter_map(|chore| self.perform(chore, &lease).err());
             let error = errors.collect::<Vec<_>>().into_iter().next();
-            pause = if error.is_some() { longer(pause, &lease) } else { TICK };
+            pause = error.as_ref().map_or(TICK, |error| pause_after(error, pause, &lease));
             self.lock().chore_error = error.map(|error| error.to_string());
         }
     }
@@ -235,8 +237,7 @@ impl Shared {
     fn perform(&self, chore: Chore, lease: &Lease) -> Result<(), LeaseError> {
         match chore {
             Chore::Renew => {
-                let renewal = json!({ "duration_seconds": lease.duration_seconds });
-                self.accept(self.broker.update(&lease.id, &renewal)?);
+                self.accept(self.broker.renew(lease)?);
                 self.lock().renewals += 1;
             }
             Chore::Report(report) => {
@@ -247,7 +248,7 @@ impl Shared {
                 let key = self.lock().successor_key.clone();
                 let outcome = self.broker.create(&self.successor_request(lease), &key);
                 let mut state = self.lock();
-                if !matches!(outcome, Err(LeaseError::Unreachable(_))) {
+                if matches!(outcome, Ok(_) | Err(LeaseError::Refused { .. })) {
                     state.successor_key = new_idempotency_key();
                 }
                 let successor = outcome?;
@@ -305,6 +306,37 @@ impl State {
 }
 
 /// Backs off, but leaves several tries within the second half of a short term.
-fn longer(pause: Duration, lease: &Lease) -> Duration {
-    (pause * 2).min(LONGEST_PAUSE).min(lease.term() / 10).max(FIRST_PAUSE)
+fn pause_after(error: &LeaseError, last_pause: Duration, lease: &Lease) -> Duration {
+    let pause = match error {
+        // Asking early costs one more refusal; waiting past the expiry costs the data.
+        LeaseError::RateLimited { retry_after } => {
+            let left = lease.expires_at().and_then(|at| at.checked_duration_since(Instant::now()));
+            staggered(*retry_after).min(LONGEST_RETRY_AFTER).min(left.unwrap_or(Duration::MAX) / 2)
+        }
+        _ => (last_pause * 2).min(LONGEST_PAUSE).min(lease.term() / 10),
+    };
+    pause.max(FIRST_PAUSE)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn seconds_paused(retry_after_seconds: u64, expires_in_seconds: Option<u32>) -> f64 {
+        let lease = json!({
+            "id": "lease", "state": "active", "version": 1, "slabs": 1, "min_slabs": 1,
+            "granted_slabs": 1, "grants": [], "duration_seconds": 600,
+            "expires_in_seconds": expires_in_seconds,
+        });
+        let retry_after = Duration::from_secs(retry_after_seconds);
+        let lease = serde_json::from_value(lease).unwrap();
+        pause_after(&LeaseError::RateLimited { retry_after }, TICK, &lease).as_secs_f64()
+    }
+
+    #[test]
+    fn a_rate_limit_is_waited_out_but_never_past_the_expiry() {
+        assert!((20.0..=24.0).contains(&seconds_paused(20, Some(300))));
+        assert!((10.0..=20.0).contains(&seconds_paused(3600, Some(40))));
+        assert_eq!(seconds_paused(3600, None), 60.0);
+    }
 }

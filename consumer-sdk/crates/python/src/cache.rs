@@ -1,9 +1,10 @@
 //! `_core.Cache`; `_core.pyi` has its signatures.
 
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use memtrade_cache::{Cache, CacheError, Options};
-use memtrade_lease::{Broker, LeaseState};
+use memtrade_lease::{Access, Broker, LeaseState};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList, PyString};
@@ -74,12 +75,14 @@ impl PyCache {
 #[pymethods]
 impl PyCache {
     #[new]
-    #[pyo3(signature = (*, url, token, request_json, protection, timeout_seconds, open_timeout_seconds, half_life_seconds, policy, local_bytes))]
+    #[pyo3(signature = (*, url, token, allow_http=false, ca_file=None, request_json, protection, timeout_seconds, open_timeout_seconds, half_life_seconds, policy, local_bytes))]
     #[expect(clippy::too_many_arguments, reason = "Python passes them by name")]
     fn new(
         py: Python<'_>,
-        url: &str,
-        token: &str,
+        url: String,
+        token: String,
+        allow_http: bool,
+        ca_file: Option<PathBuf>,
         request_json: &str,
         protection: &str,
         timeout_seconds: f64,
@@ -100,7 +103,9 @@ impl PyCache {
             local_bytes,
         };
         let open_timeout = duration("the open timeout", open_timeout_seconds)?;
-        let cache = py.detach(|| Cache::open(Broker::new(url, token), request.into(), options));
+        let broker = Broker::new(&Access { url, token, allow_http, ca_file })
+            .map_err(PyValueError::new_err)?;
+        let cache = py.detach(|| Cache::open(broker, request.into(), options));
         let opened = Self { cache: ProcessLocal::new(cache.map_err(to_python)?), open_timeout };
         opened.await_slabs(py, queue.unwrap_or_default()).inspect_err(|_| opened.close(py))?;
         Ok(opened)

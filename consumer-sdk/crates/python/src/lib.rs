@@ -23,7 +23,7 @@ mod _core {
     #[pymodule_export]
     use crate::curve::TraceEstimator;
     #[pymodule_export]
-    use crate::errors::{Closed, Forked, Refused, Unreachable};
+    use crate::errors::{Closed, Forked, RateLimited, Refused, Unreachable, Untrusted};
     #[pymodule_export]
     use crate::replay::count_hits;
 

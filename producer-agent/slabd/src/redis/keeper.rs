@@ -64,7 +64,10 @@ impl Keeper {
             state.ended = failures >= START_ATTEMPTS;
             let outcome = if state.ended { "is given up" } else { "starts again, empty" };
             drop(state);
-            eprintln!("the store of grant {} {outcome}: {cause}", self.grant_id);
+            memtrade_log::warning(&format!(
+                "the store of grant {} {outcome}: {cause}",
+                self.grant_id
+            ));
             if failures >= START_ATTEMPTS {
                 return;
             }

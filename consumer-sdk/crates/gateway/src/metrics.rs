@@ -1,0 +1,120 @@
+//! The gateway's Prometheus metrics. The event loop only hands over its counts, ten times a second.
+
+use std::fmt::Write;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use memtrade_cache::Cache;
+use memtrade_commands::Totals;
+use memtrade_lease::LeaseState;
+
+use crate::sizer::Sizer;
+
+/// What only the event loop knows.
+#[derive(Default, Clone, Copy)]
+pub struct Activity {
+    pub totals: Totals,
+    pub clients: usize,
+    pub buffered_bytes: usize,
+    pub received_bytes: u64,
+    pub sent_bytes: u64,
+    pub rejected_clients: u64,
+    pub dropped_clients: u64,
+}
+
+pub struct Metrics {
+    cache: Arc<Cache>,
+    sizer: Arc<Sizer>,
+    activity: Mutex<Activity>,
+}
+
+impl Metrics {
+    pub fn new(cache: Arc<Cache>, sizer: Arc<Sizer>) -> Self {
+        Self { cache, sizer, activity: Mutex::default() }
+    }
+
+    /// Never waits for a scrape.
+    pub fn publish(&self, activity: Activity) {
+        if let Ok(mut published) = self.activity.try_lock() {
+            *published = activity;
+        }
+    }
+
+    /// In Prometheus's text format.
+    pub fn render(&self) -> String {
+        let mut page = Page::default();
+        self.add_clients(&mut page);
+        self.add_data(&mut page);
+        self.add_lease(&mut page);
+        page.0
+    }
+
+    fn add_clients(&self, page: &mut Page) {
+        let now = *self.activity.lock().unwrap();
+        page.counter("hits", "Lookups that found their key.", now.totals.hits);
+        page.counter("misses", "Lookups that did not.", now.totals.misses);
+        page.counter("commands", "Commands run.", now.totals.commands);
+        page.counter("connections", "Connections accepted.", now.totals.connections);
+        page.counter("rejected_clients", "Connections over --max-clients.", now.rejected_clients);
+        page.counter("dropped_clients", "Slow or greedy clients cut off.", now.dropped_clients);
+        page.counter("received_bytes", "Read from clients.", now.received_bytes);
+        page.counter("sent_bytes", "Written to clients.", now.sent_bytes);
+        page.gauge("clients", "Clients connected.", now.clients as f64);
+        page.gauge("buffered_bytes", "Waiting requests and replies.", now.buffered_bytes as f64);
+    }
+
+    fn add_data(&self, page: &mut Page) {
+        let (cache, counts) = (&self.cache, self.cache.counts());
+        let timeouts = cache.pool().traffic.timeouts.load(Relaxed);
+        page.gauge("keys", "Keys held.", cache.indexed_keys() as f64);
+        page.gauge("used_bytes", "What the data takes.", cache.usage().used_bytes as f64);
+        page.gauge("max_bytes", "The most to lease.", self.sizer.max_memory_bytes() as f64);
+        page.counter("evictions", "Keys evicted for room.", counts.evictions);
+        page.counter("expirations", "Keys that expired.", counts.expirations);
+        page.counter("local_hits", "Reads that the near cache answered.", counts.local_hits);
+        page.counter("failed_writes", "Writes that were not stored.", counts.failed_writes);
+        page.counter("lost_slabs", "Slabs lost.", counts.lost_slabs);
+        page.counter("lost_keys", "Keys lost with a slab.", counts.lost_entries);
+        page.counter("moved_keys", "Keys moved off a slab in time.", counts.moved_entries);
+        page.counter("integrity_failures", "Values found altered.", counts.integrity_failures);
+        page.counter("producer_timeouts", "Requests that a producer left unanswered.", timeouts);
+    }
+
+    fn add_lease(&self, page: &mut Page) {
+        let upkeep = &self.cache.pool().upkeep;
+        let (lease, standing) = (upkeep.lease(), upkeep.standing());
+        let expires_at = lease.expires_at().filter(|_| standing.lease_state == LeaseState::Active);
+        let left = expires_at.map(|at| at.saturating_duration_since(Instant::now()));
+        let is_in_touch = standing.in_touch_since.is_some();
+        page.gauge("wanted_slabs", "Slabs that the lease asks for.", lease.slabs as f64);
+        page.gauge("leased_slabs", "Slabs granted.", lease.granted_slabs as f64);
+        page.gauge("usable_slabs", "Slabs that take writes.", self.cache.usable_slabs() as f64);
+        page.gauge(
+            "lease_remaining_seconds",
+            "Until the lease expires, unless it is renewed.",
+            left.unwrap_or_default().as_secs_f64(),
+        );
+        page.counter("lease_renewals", "Renewals of the lease.", standing.renewals);
+        page.gauge("resize_refused", "1 while resizing fails.", self.sizer.is_refused().into());
+        page.gauge("broker_up", "1 while the lease can be followed.", is_in_touch.into());
+    }
+}
+
+#[derive(Default)]
+struct Page(String);
+
+impl Page {
+    fn counter(&mut self, name: &str, help: &str, value: u64) {
+        self.add(&format!("{name}_total"), "counter", help, value as f64);
+    }
+
+    fn gauge(&mut self, name: &str, help: &str, value: f64) {
+        self.add(name, "gauge", help, value);
+    }
+
+    fn add(&mut self, name: &str, kind: &str, help: &str, value: f64) {
+        let name = format!("memtrade_gateway_{name}");
+        let _ = writeln!(self.0, "# HELP {name} {help}\n# TYPE {name} {kind}\n{name} {value}");
+    }
+}
