@@ -8,18 +8,19 @@ from collections.abc import Callable
 from functools import partial
 
 from memtrade_producer import control
-from memtrade_producer.control import AgentStatus, Order
+from memtrade_producer.control import AgentState, AgentStatus, Order
 from memtrade_producer.harvest.loop import Harvest, harvesting, plan_harvest
 from memtrade_producer.harvest.reports import Event
 from memtrade_producer.journal import Journal
 from memtrade_producer.link import BrokerLink
+from memtrade_producer.service.files import refuse_copied_identity
 from memtrade_producer.settings import ProducerSettings
+from memtrade_producer.slabd import SlabdFailed
 from memtrade_producer.state import StateDirectory
 from memtrade_producer.store import StoreManager
 from memtrade_producer.stores.site import Site, prepared_site
-from memtrade_producer.swap import managed_swap
+from memtrade_producer.switch import Switch
 from memtrade_producer.waiting import Waiter
-from memtrade_protocol.client import BrokerClient
 from memtrade_protocol.models import Producer
 
 TICK_SECONDS = 1.0
@@ -32,39 +33,45 @@ log = logging.getLogger(__name__)
 def run(settings: ProducerSettings, on_serving: Callable[[Producer], object]) -> None:
     """Lend memory until a signal asks us to stop. Call it from the main thread."""
     waiter = Waiter()
-    broker = BrokerClient(settings.url, settings.token_text)
+    refuse_copied_identity(settings)
+    broker = settings.connect()
     with contextlib.ExitStack() as stack:
         state = stack.enter_context(StateDirectory(settings.state_dir))
         journal = stack.enter_context(Journal(state.path, settings.kernel_root))
         # This may move the agent to another cgroup, so it comes before any child is started.
         site = stack.enter_context(prepared_site(settings))
         # At boot, the agent may well start before the services do.
-        plan = plan_harvest(settings, must_run=False)
-        stack.enter_context(managed_swap(settings, journal))
+        plan = plan_harvest(settings, must_run=False, dry_run=settings.observe)
         harvest = stack.enter_context(harvesting(settings, plan, journal, _log, waiter.wake))
-        stack.enter_context(harvest.running())
+        harvest.reset("waiting for the broker")
         store = StoreManager(settings, waiter.wake, harvest, site)
-        link = BrokerLink(broker, settings, state, store, partial(_announce, site, on_serving))
-        link.start()
+        switch = Switch(settings, journal, harvest, lambda: store.slabd.status.held_slabs > 0)
+        stack.callback(switch.close)
+        announce = partial(_announce, settings, site, on_serving)
+        link = BrokerLink(broker, settings, state, store, switch, announce)
         stack.callback(link.leave)
         stack.callback(store.close)  # The memory goes back first; the broker may be slow.
-        agent = _Agent(settings, broker.url, store, link, harvest)
+        agent = _Agent(settings, broker.url, store, link, harvest, switch)
         stack.enter_context(control.serving(state.path, agent.obey))
-        while (fatal := link.fatal or harvest.fatal) is None:
-            if waiter.should_stop(TICK_SECONDS):
-                return
-            store.tick()
-            for command in harvest.commands:
-                command.poll()  # Or one that has ended would stay a zombie.
-            time.sleep(SHORTEST_TICK_SECONDS)
-        raise fatal
+        if settings.metrics_listen:
+            from memtrade_producer import metrics  # An agent without it is spared the memory.
+
+            stack.enter_context(metrics.serving(settings.metrics_listen, agent.status))
+        link.start()
+        agent.serve(waiter, until=lambda: False)
+        agent.drain_to_stop(waiter)
 
 
 def _announce(
-    site: Site | None, on_serving: Callable[[Producer], object], producer: Producer
+    settings: ProducerSettings,
+    site: Site | None,
+    on_serving: Callable[[Producer], object],
+    producer: Producer,
 ) -> None:
     """Nothing is logged before the broker accepts us, so that a mistake is told in one line."""
-    if site:
+    if settings.observe:
+        log.info("only observing: nothing is lent or harvested")
+    elif site:
         log.info("redis leases will run %s", site.program)
     else:
         log.info("offering only slabs, and no redis leases; `memtrade producer doctor` says why")
@@ -72,7 +79,9 @@ def _announce(
 
 
 def _log(event: Event) -> None:
-    log.log(logging.WARNING if event.event == "warning" else logging.INFO, "%s", event.text)
+    level = logging.WARNING if event.event == "warning" else logging.INFO
+    fields = {"service": event.name, "event": event.event, "size_bytes": event.size_bytes}
+    log.log(level, "%s", event.text, extra=fields)
 
 
 class _Agent:
@@ -83,12 +92,41 @@ class _Agent:
         store: StoreManager,
         link: BrokerLink,
         harvest: Harvest,
+        switch: Switch,
     ) -> None:
         self._settings = settings
         self._broker_url = broker_url
         self._store = store
         self._link = link
         self._harvest = harvest
+        self._switch = switch
+
+    def serve(self, waiter: Waiter, until: Callable[[], bool]) -> None:
+        """Or until a signal."""
+        while not until():
+            if fatal := self._link.fatal or self._harvest.fatal or self._switch.fatal:
+                raise fatal
+            if waiter.should_stop(TICK_SECONDS):
+                return
+            self._store.tick()
+            for command in self._harvest.commands:
+                command.poll()  # Or one that has ended would stay a zombie.
+            time.sleep(SHORTEST_TICK_SECONDS)
+
+    def drain_to_stop(self, waiter: Waiter) -> None:
+        store, notice_seconds = self._store, self._settings.shutdown_notice_seconds
+        if not (notice_seconds and store.slabd.status.held_slabs):
+            return
+        log.info("draining before stopping; a second signal stops at once")
+        deadline_seconds = time.monotonic() + notice_seconds
+        with contextlib.suppress(SlabdFailed):  # Then there is nothing left to move.
+            store.drain(notice_seconds)
+            self.serve(
+                waiter,
+                until=lambda: (
+                    not store.slabd.status.held_slabs or time.monotonic() > deadline_seconds
+                ),
+            )
 
     def obey(self, order: Order) -> AgentStatus:
         notice = self._settings.notice if order.notice_seconds is None else order.notice_seconds
@@ -96,17 +134,17 @@ class _Agent:
             self._store.drain(notice)
         elif order.action == "reclaim":
             self._store.reclaim(order.size_bytes, notice, order.for_seconds)
-        return self._status()
+        return self.status()
 
-    def _status(self) -> AgentStatus:
+    def status(self) -> AgentStatus:
         store, producer = self._store, self._link.producer
         slabd = store.slabd
         heartbeat = store.heartbeat(slabd)
         held = slabd.status
-        status = AgentStatus(
+        return AgentStatus(
             id=producer.id if producer else None,
             name=self._settings.name,
-            state="active" if producer else "starting",
+            state=self._state(held.held_slabs),
             address=producer.address if producer else None,
             broker_url=self._broker_url,
             broker_error=self._link.error,
@@ -116,18 +154,29 @@ class _Agent:
             owner_bytes=heartbeat.owner_bytes,
             headroom_bytes=store.headroom_bytes,
             resident_bytes=heartbeat.resident_bytes,
+            silo_bytes=heartbeat.silo_bytes,
+            harvested_bytes=heartbeat.harvested_bytes,
             lendable_slabs=heartbeat.lendable_slabs,
             leased_slabs=held.held_slabs,
             revoking_slabs=held.held_slabs - held.staying_slabs,
             pressure_slabs=held.pressure_slabs,
             reclaimed_for_seconds=max(store.reclaimed_until_seconds - time.monotonic(), 0),
             grants=len(held.grants),
+            slabd_restarts=store.slabd_restarts,
+            heartbeat_failures=self._link.failures,
+            traffic_bytes=held.traffic_bytes,
             traffic_bytes_per_second=heartbeat.traffic_bytes_per_second,
             earned_nanousd=producer.earned_nanousd if producer else None,
             kinds=heartbeat.kinds,
             stores=held.stores,
             services=self._harvest.statuses,
         )
-        if store.drain_deadline_seconds is not None:
-            status.state = "draining" if held.held_slabs else "drained"
-        return status
+
+    def _state(self, held_slabs: int) -> AgentState:
+        if self._store.drain_deadline_seconds is not None:
+            return "draining" if held_slabs else "drained"
+        if self._link.producer is None:
+            return "starting"
+        if self._switch.is_paused:
+            return "paused"
+        return "observing" if self._settings.observe else "active"

@@ -23,6 +23,8 @@ REQUEST_TIMEOUT_SECONDS = 2.0
 REPLY_TIMEOUT_SECONDS = 30.0
 MAX_HOLD_SECONDS = 366 * 86_400
 
+AgentState = Literal["starting", "active", "observing", "paused", "draining", "drained"]
+
 
 class Order(BaseModel):
     action: Literal["status", "drain", "reclaim"]
@@ -34,7 +36,7 @@ class Order(BaseModel):
 class AgentStatus(BaseModel):
     id: str | None
     name: str
-    state: Literal["starting", "active", "draining", "drained"]
+    state: AgentState
     address: str | None
     broker_url: str
     broker_error: str | None
@@ -44,13 +46,18 @@ class AgentStatus(BaseModel):
     owner_bytes: int
     headroom_bytes: int
     resident_bytes: int
+    silo_bytes: int
+    harvested_bytes: int
     lendable_slabs: int
     leased_slabs: int = Field(description="Including those under notice.")
     revoking_slabs: int = Field(description="Under notice.")
     pressure_slabs: int = Field(description="Ever freed without notice, as memory was short.")
     reclaimed_for_seconds: float = Field(description="Until what was reclaimed is lent again.")
     grants: int
+    traffic_bytes: int
     traffic_bytes_per_second: int
+    slabd_restarts: int
+    heartbeat_failures: int
     earned_nanousd: int | None
     kinds: list[Kind]
     stores: list[StoreStatus]
@@ -89,7 +96,9 @@ def ask(state_dir: Path, order: Order) -> Status:
             "start one with `memtrade producer run`, or give its --state-dir"
         ) from error
     except PermissionError as error:
-        raise MemtradeError(f"{state_dir} is another user's; run this as that user") from error
+        raise MemtradeError(
+            f"{state_dir} is another user's; use sudo, or run this as them"
+        ) from error
     except (OSError, ValidationError) as error:
         raise MemtradeError(f"the agent on {state_dir} did not answer; see its log") from error
     if answer.status is None:

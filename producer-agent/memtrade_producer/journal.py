@@ -24,6 +24,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, Field, ValidationError
 from pydantic_core import PydanticSerializationError
 
+from memtrade_producer.durable import replace_durably
 from memtrade_producer.kernel import PAGE_BYTES, read_text
 from memtrade_producer.swap.changes import (
     AnySwapChange,
@@ -221,7 +222,7 @@ class Journal:
         contents = _Contents(version=JOURNAL_VERSION, boot_id=self._boot_id, changes=changes)
         try:
             if changes:
-                _replace_durably(self._file, contents.model_dump_json(indent=2) + "\n")
+                replace_durably(self._file, contents.model_dump_json(indent=2) + "\n")
             else:
                 self._file.unlink(missing_ok=True)
         except OSError as error:
@@ -232,20 +233,6 @@ class Journal:
         except PydanticSerializationError as error:
             raise InvalidInput("cannot record a path that is not UTF-8; rename it") from error
         self._changes = changes
-
-
-def _replace_durably(file: Path, text: str) -> None:
-    draft = file.with_suffix(".new")
-    with draft.open("w", encoding="utf-8") as opened:
-        opened.write(text)
-        opened.flush()
-        os.fsync(opened.fileno())
-    draft.replace(file)
-    directory = os.open(file.parent, os.O_RDONLY)
-    try:
-        os.fsync(directory)
-    finally:
-        os.close(directory)
 
 
 def _write_existing(file: Path, value: str) -> None:

@@ -11,6 +11,7 @@ from memtrade_producer.settings import ProducerSettings
 from memtrade_producer.slabd import Slabd, SlabdFailed
 from memtrade_producer.state import StateDirectory
 from memtrade_producer.store import StoreManager
+from memtrade_producer.switch import Switch
 from memtrade_protocol.client import BrokerClient
 from memtrade_protocol.errors import (
     BrokerError,
@@ -47,12 +48,14 @@ class BrokerLink:
         settings: ProducerSettings,
         state: StateDirectory,
         store: StoreManager,
+        switch: Switch,
         on_serving: Callable[[Producer], object],
     ) -> None:
         self._broker = broker
         self._settings = settings
         self._state = state
         self._store = store
+        self._switch = switch
         self._on_serving = on_serving
         self._session: _Session | None = None
         self._stopping = threading.Event()
@@ -60,6 +63,7 @@ class BrokerLink:
         self.producer: Producer | None = None
         """The broker's view of us, as of the last heartbeat."""
         self.error: str | None = None
+        self.failures = 0
         self.fatal: Exception | None = None
         """Why the agent cannot go on."""
 
@@ -69,13 +73,13 @@ class BrokerLink:
     def leave(self) -> None:
         self._stopping.set()
         self._store.changed.set()
-        self._heart.join(LEAVE_TIMEOUT_SECONDS)
+        if self._heart.is_alive():
+            self._heart.join(LEAVE_TIMEOUT_SECONDS)
         session, self._session = self._session, None
         if session is None:
             return
-        url, token = self._broker.url, self._broker.token
         try:
-            with BrokerClient(url, token, timeout_seconds=LEAVE_TIMEOUT_SECONDS) as broker:
+            with self._settings.connect(timeout_seconds=LEAVE_TIMEOUT_SECONDS) as broker:
                 broker.remove_producer(session.producer_id)
         except MemtradeError as error:
             log.warning("left without telling the broker, which will notice the silence: %s", error)
@@ -103,6 +107,7 @@ class BrokerLink:
             if self.error is None:
                 log.warning("%s (still trying)", error)
             self.error = str(error)
+            self.failures += 1
             return RETRY_SECONDS
         if self.error is not None:
             log.info("the broker is answering")
@@ -127,6 +132,7 @@ class BrokerLink:
             raise MemtradeError(
                 f"producer {session.producer_id} was removed from the market; run again to rejoin"
             ) from None
+        self._switch.follow(self.producer.paused)
         if not session.announced:
             session.announced = True
             self._on_serving(self.producer)
@@ -159,6 +165,7 @@ class BrokerLink:
             producer = self._broker.register_producer(request.model_copy(update={"id": None}))
         self._session = session = _Session(producer.id, slabd)
         self._state.save_producer_id(producer.id)
+        self._switch.follow(producer.paused)
         threading.Thread(target=self._poll, args=(session,), name="grants", daemon=True).start()
         return session
 

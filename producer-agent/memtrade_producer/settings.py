@@ -11,6 +11,9 @@ from memtrade_producer.addresses import split_address
 from memtrade_producer.harvest.settings import HarvestSettings
 from memtrade_producer.stores.settings import StoreSettings
 from memtrade_producer.swap.settings import SwapSettings
+from memtrade_protocol.client import BrokerClient
+from memtrade_protocol.errors import InvalidInput
+from memtrade_protocol.http import DEFAULT_TIMEOUT_SECONDS
 from memtrade_protocol.models.common import MAX_AMOUNT_NANOUSD, Name
 from memtrade_protocol.units import SLAB_BYTES, Duration, Rate, Size, Usd, format_size
 
@@ -22,7 +25,7 @@ MAX_BYTES = 1 << 60
 Notice = Annotated[Duration, Field(le=MAX_NOTICE_SECONDS)]
 
 
-def _default_state_dir() -> Path:
+def default_state_dir() -> Path:
     home = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state"
     return Path(home, "memtrade/producer")
 
@@ -37,9 +40,39 @@ class ProducerSettings(SwapSettings, HarvestSettings, StoreSettings):
     advertise: str | None = None
     bandwidth: Annotated[Rate, Field(gt=0, le=MAX_BYTES)] = DEFAULT_BANDWIDTH_BYTES_PER_SECOND
     name: Name = Field(default_factory=lambda: socket.gethostname() or "producer")
-    state_dir: Path = Field(default_factory=_default_state_dir)
+    state_dir: Path = Field(default_factory=default_state_dir)
     notice: Notice = 10.0
+    shutdown_notice: Notice | None = None
+    observe: bool = False
+    metrics_listen: str | None = None
     kernel_root: Path = Path("/")
+    joined_machine: str | None = None
+    """The fingerprint of the machine that `join` got the token for."""
+
+    @property
+    def shutdown_notice_seconds(self) -> float:
+        """A fleet's machine drains first. An agent that was started by hand stops when told to."""
+        if self.shutdown_notice is not None:
+            return self.shutdown_notice
+        return self.notice if self.joined_machine else 0
+
+    def connect(
+        self, *, token: str | None = None, timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS
+    ) -> BrokerClient:
+        token = token or self.token_text
+        if not (self.url and token):
+            missing = "token" if self.url else "broker URL"
+            raise InvalidInput(
+                f"no {missing}: run `memtrade producer join URL TOKEN`, "
+                "or set MEMTRADE_URL and MEMTRADE_TOKEN"
+            )
+        return BrokerClient(
+            self.url,
+            token,
+            timeout_seconds=timeout_seconds,
+            allow_http=self.allow_http,
+            ca_file=self.ca_file,
+        )
 
     @field_validator("lend", "headroom")
     @classmethod
@@ -48,7 +81,7 @@ class ProducerSettings(SwapSettings, HarvestSettings, StoreSettings):
             raise ValueError(f"{format_size(size_bytes)} is less than a slab; give 64MiB or more")
         return size_bytes
 
-    @field_validator("listen", "advertise", mode="before")
+    @field_validator("listen", "advertise", "metrics_listen", mode="before")
     @classmethod
     def _is_an_address(cls, address: object) -> str | None:
         if address is None:

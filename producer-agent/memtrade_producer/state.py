@@ -7,6 +7,7 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from memtrade_producer.durable import replace_durably
 from memtrade_protocol.errors import InvalidInput, MemtradeError
 from memtrade_protocol.models.common import Id
 from memtrade_protocol.text import decode_text
@@ -74,13 +75,7 @@ class StateDirectory:
         return self._state.producer_id
 
     def save_producer_id(self, producer_id: str) -> None:
-        """A crash leaves the old file or the new one, never part of either."""
         if producer_id == self.producer_id:
             return
         self._state.producer_id = producer_id
-        draft = self._file.with_suffix(".new")
-        with draft.open("w") as file:
-            file.write(self._state.model_dump_json(indent=2) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self._file)
+        replace_durably(self._file, self._state.model_dump_json(indent=2) + "\n")

@@ -14,6 +14,7 @@ from memtrade_producer.settings import DEFAULT_PORT, ProducerSettings
 from memtrade_producer.slabd import Slabd, SlabdFailed, SlabdStatus, watch_for
 from memtrade_producer.stores.site import Site
 from memtrade_producer.supply import Policy, Snapshot, Supply, next_supply
+from memtrade_producer.swap import inspect_swap
 from memtrade_protocol.models import Assignment, GrantStatus, Heartbeat
 from memtrade_protocol.units import SLAB_BYTES, format_duration, slabs_for
 
@@ -65,6 +66,7 @@ class StoreManager:
         self._reclaimed_to_slabs = 0
         self._news: object = None
         self._has_had_stores = False
+        self.slabd_restarts = 0
 
         now = time.monotonic()
         self._find_pools(now)
@@ -134,6 +136,7 @@ class StoreManager:
     def _restart(self) -> None:
         log.error("the slab server (pid %d) has died, and its grants with it", self.slabd.pid)
         self.slabd.stop()
+        self.slabd_restarts += 1
         if self._noted.held_slabs:
             # It may have been the OOM killer, so do not offer the same memory straight back.
             now = time.monotonic()
@@ -195,7 +198,8 @@ class StoreManager:
             if slabd is self.slabd:
                 self._note_pressure(slabd.status)
                 self._has_had_stores |= any(grant.kind == "redis" for grant in grants)
-                slabd.assign(grants, self.lendable_slabs, version)
+                limit_slabs = 0 if self._settings.observe else self.lendable_slabs
+                slabd.assign(grants, limit_slabs, version)
                 self._note_news()
 
     def reclaim(self, size_bytes: int, notice_seconds: float, for_seconds: float) -> None:
@@ -216,12 +220,17 @@ class StoreManager:
             self.changed.set()
 
     def heartbeat(self, slabd: Slabd) -> Heartbeat:
+        silo_bytes = inspect_swap(self._settings.kernel_root).silo_cached_bytes
         with self._lock:
             status = slabd.refresh()
             self._note_pressure(status)
+            owner_bytes = self.snapshot.capacity_bytes - self.snapshot.idle_bytes
             return Heartbeat(
                 capacity_bytes=self.snapshot.capacity_bytes,
-                owner_bytes=self.snapshot.capacity_bytes - self.snapshot.idle_bytes,
+                owner_bytes=owner_bytes,
+                silo_bytes=min(silo_bytes, owner_bytes),
+                harvested_bytes=self._harvest.taken_bytes,
+                observing=self._settings.observe,
                 headroom_bytes=self.headroom_bytes,
                 floor_nanousd_per_gib_hour=self._settings.floor_price,
                 resident_bytes=_slab_bytes(status),

@@ -1,11 +1,12 @@
 """`memtrade producer`: run the agent, and talk to a running one."""
 
+import logging
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from memtrade_cli.commands import producer_checks, producer_stores
+from memtrade_cli.commands import producer_checks, producer_join, producer_stores
 from memtrade_cli.commands.producer_harvest import (
     BetterOption,
     CgroupOption,
@@ -45,6 +46,9 @@ from memtrade_protocol.units import (
     parse_size,
 )
 
+if TYPE_CHECKING:
+    from memtrade_protocol.models import Producer
+
 app = typer.Typer(no_args_is_help=True)
 
 
@@ -52,6 +56,9 @@ NoticeOption = Annotated[
     str | None,
     option("DURATION", "Time for consumers to move their data; 0 is now. Default: the agent's."),
 ]
+
+
+app.command()(producer_join.join)
 
 
 @app.command()
@@ -78,6 +85,14 @@ def run(
     notice: Annotated[
         str | None, option("DURATION", "Given to consumers when there is time. Default: 10s.")
     ] = None,
+    shutdown_notice: Annotated[
+        str | None, option("DURATION", "Drain before stopping. Default: --notice if joined, or 0.")
+    ] = None,
+    observe: producer_join.ObserveOption = False,
+    metrics_listen: Annotated[
+        str | None, option("HOST:PORT", "Serve Prometheus metrics there. Default: nowhere.")
+    ] = None,
+    log_format: Annotated[str | None, option("text|json", "Default: text.")] = None,
     cgroups: CgroupOption = None,
     units: UnitOption = None,
     chunk: ChunkOption = None,
@@ -101,13 +116,15 @@ def run(
     kernel_root: KernelRootOption = None,
     url: UrlOption = None,
     token: TokenOption = None,
+    allow_http: producer_join.AllowHttpOption = False,
+    ca_file: producer_join.CaFileOption = None,
     config: ConfigOption = None,
 ) -> None:
     """Lend spare memory, and what is idle in the services that you name, until stopped."""
     from memtrade_producer import agent
-    from memtrade_producer.settings import ProducerSettings
+    from memtrade_producer.service.files import load_settings
 
-    settings = ProducerSettings.load(
+    settings = load_settings(
         config,
         lend=lend,
         headroom=headroom,
@@ -118,6 +135,10 @@ def run(
         name=name,
         zone=zone,
         notice=notice,
+        shutdown_notice=shutdown_notice,
+        observe=observe or None,
+        metrics_listen=metrics_listen,
+        log_format=log_format,
         services=named_services(
             cgroups, units, command, metric=metric, series=series, better=better
         ),
@@ -139,9 +160,21 @@ def run(
         kernel_root=kernel_root,
         url=url,
         token=token,
+        allow_http=allow_http or None,
+        ca_file=ca_file,
     )
-    start_logging()
-    agent.run(settings, lambda it: print(f"producer {it.id} serving on {it.address}", flush=True))
+    start_logging(settings.log_format)
+    agent.run(settings, _log_serving if settings.log_format == "json" else _print_serving)
+
+
+def _print_serving(producer: "Producer") -> None:
+    print(f"producer {producer.id} serving on {producer.address}", flush=True)
+
+
+def _log_serving(producer: "Producer") -> None:
+    fields = {"producer_id": producer.id, "address": producer.address}
+    log = logging.getLogger("memtrade_producer.agent")
+    log.info("producer %s serving on %s", producer.id, producer.address, extra=fields)
 
 
 app.command()(harvest)
@@ -202,9 +235,10 @@ def _seconds(duration: str | None) -> float | None:
 
 def _order(state_dir: Path | None, config: Path | None, as_json: bool, **order: Any) -> None:
     from memtrade_producer.control import AgentStatus, Order, ask
-    from memtrade_producer.settings import ProducerSettings
+    from memtrade_producer.service.files import find_config, load_settings
 
-    found = ask(ProducerSettings.load(config, state_dir=state_dir).state_dir, Order(**order))
+    settings = load_settings(find_config(config, state_dir), state_dir=state_dir)
+    found = ask(settings.state_dir, Order(**order))
     if as_json:
         print_json(found)
         return
@@ -222,7 +256,8 @@ def _order(state_dir: Path | None, config: Path | None, as_json: bool, **order: 
         "Memory": format_size(found.capacity_bytes),
         "Used by you": format_size(found.owner_bytes),
         "Headroom": format_size(found.headroom_bytes),
-        "Lending up to": lending,
+        "Harvested": format_size(found.harvested_bytes),
+        "Would lend" if found.state in ("observing", "paused") else "Lending up to": lending,
         "Leased": format_size(found.leased_slabs * SLAB_BYTES),
         "Filled": format_size(found.resident_bytes),
         "Under notice": format_size(found.revoking_slabs * SLAB_BYTES),

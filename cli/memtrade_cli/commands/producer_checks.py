@@ -52,10 +52,10 @@ def doctor(
 ) -> None:
     """Say what this machine supports, and how to fix what it lacks. Changes nothing."""
     from memtrade_producer.doctor import examine
-    from memtrade_producer.settings import ProducerSettings
+    from memtrade_producer.service.files import find_config, load_settings
 
-    settings = ProducerSettings.load(
-        config,
+    settings = load_settings(
+        find_config(config),
         swap=swap,
         store_server=store_server,
         store_user=store_user,
@@ -119,9 +119,9 @@ def profile(
     from memtrade_producer.profile import profiler
     from memtrade_producer.profile.earnings import find_tariff
     from memtrade_producer.profile.scope import Scope
-    from memtrade_producer.settings import ProducerSettings
+    from memtrade_producer.service.files import find_config, load_settings
 
-    settings = ProducerSettings.load(config, kernel_root=kernel_root, url=url, token=token)
+    settings = load_settings(find_config(config), kernel_root=kernel_root, url=url, token=token)
     windows_seconds = _parse_windows(windows or [DEFAULT_WINDOWS])
     scope = Scope(cgroup or [], unit or [], pid or [], settings.kernel_root)
     tariff = find_tariff(settings, None if price is None else parse_usd(price))
@@ -191,11 +191,14 @@ def undo(
 ) -> None:
     """Undo the changes to this machine that a stopped or killed agent left behind."""
     from memtrade_producer.journal import Journal, UndoReport
+    from memtrade_producer.service.files import find_config, load_settings
     from memtrade_producer.settings import ProducerSettings
     from memtrade_producer.state import StateDirectory
 
     try:
-        settings = ProducerSettings.load(config, state_dir=state_dir, kernel_root=kernel_root)
+        settings = load_settings(
+            find_config(config, state_dir), state_dir=state_dir, kernel_root=kernel_root
+        )
     except InvalidInput:
         if state_dir is None:
             raise

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from memtrade_cli.output import ConfigOption, print_table, printable
+from memtrade_protocol import logs
 from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.units import format_size, parse_duration
 
@@ -82,8 +83,8 @@ def named_services(
     return [service | metric for service in services] or None
 
 
-def start_logging() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+def start_logging(log_format: logs.LogFormat) -> None:
+    logs.configure(log_format)
     logging.getLogger("memtrade_producer").setLevel(logging.INFO)
 
 
@@ -113,9 +114,9 @@ def harvest(
 ) -> None:
     """Take idle memory from the services that you name, without lending it. Needs no broker."""
     from memtrade_producer.harvest import alone
-    from memtrade_producer.settings import ProducerSettings
+    from memtrade_producer.service.files import load_settings
 
-    settings = ProducerSettings.load(
+    settings = load_settings(
         config,
         services=named_services(
             cgroups, units, command, metric=metric, series=series, better=better
@@ -129,7 +130,7 @@ def harvest(
         state_dir=state_dir,
         kernel_root=kernel_root,
     )
-    start_logging()
+    start_logging(settings.log_format)
     status = alone.run(
         settings,
         lambda event: print(event.model_dump_json() if as_json else _line(event), flush=True),

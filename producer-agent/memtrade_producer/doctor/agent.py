@@ -6,10 +6,10 @@ from pathlib import Path
 from memtrade_producer.doctor.finding import Finding
 from memtrade_producer.harvest.targets import systemd_is_running
 from memtrade_producer.kernel import read_counters, read_text
+from memtrade_producer.service.files import refuse_copied_identity
 from memtrade_producer.settings import ProducerSettings
 from memtrade_producer.slabd import SlabdFailed, find_slabd
 from memtrade_producer.swap.system import find_tool
-from memtrade_protocol.client import BrokerClient
 from memtrade_protocol.errors import BrokerUnavailable, MemtradeError
 from memtrade_protocol.units import format_size
 
@@ -64,12 +64,14 @@ def slabd() -> Finding:
 
 def broker(settings: ProducerSettings) -> Finding:
     try:
-        with BrokerClient(
-            settings.url, settings.token_text, timeout_seconds=BROKER_TIMEOUT_SECONDS
-        ) as client:
-            client.account()
-            return Finding("broker", "ok", f"{client.url} accepts the token")
+        refuse_copied_identity(settings)
+        with settings.connect(timeout_seconds=BROKER_TIMEOUT_SECONDS) as client:
+            role = client.own_token().role
     except BrokerUnavailable as error:
         return Finding("broker", "failure", str(error), "check MEMTRADE_URL and the network")
     except MemtradeError as error:
         return Finding("broker", "failure", str(error), "check MEMTRADE_URL and MEMTRADE_TOKEN")
+    if role in ("enrolment", "consumer"):
+        fix = "give an enrolment token to `memtrade producer join`, or use a producer's"
+        return Finding("broker", "failure", f"a token with the {role} role cannot lend", fix)
+    return Finding("broker", "ok", f"{client.url} accepts the token")

@@ -32,6 +32,7 @@ def run(
     """Until a signal, the time is up or only ended commands are left. Returns an exit status."""
     if not settings.services:
         raise InvalidInput("nothing to harvest; give --cgroup PATH, --unit NAME or -- COMMAND")
+    dry_run |= settings.observe
     waiter = Waiter()
     with contextlib.ExitStack() as stack:
         # A dry run must not undo, or wait for, what a real one has done.

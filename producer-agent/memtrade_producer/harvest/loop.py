@@ -38,11 +38,14 @@ class Harvest:
         self._settings = settings
         self._wake = wake
         self._silo_bytes = 0
-        self._stopping = threading.Event()
 
     @property
     def statuses(self) -> list[ServiceStatus]:
         return [service.status for service in self.services]
+
+    @property
+    def taken_bytes(self) -> int:
+        return sum(status.taken_bytes for status in self.statuses)
 
     @property
     def is_urgent(self) -> bool:
@@ -62,19 +65,24 @@ class Harvest:
         if not self.services:
             yield
             return
-        thread = threading.Thread(target=self._run, name="harvest", daemon=True)
+        stopping = threading.Event()
+        thread = threading.Thread(target=self._run, args=(stopping,), name="harvest", daemon=True)
         thread.start()
         try:
             yield
         finally:
-            self._stopping.set()
+            stopping.set()
             thread.join(2 * STOP_TIMEOUT_SECONDS)
 
-    def _run(self) -> None:
+    def reset(self, reason: str) -> None:
+        for service in self.services:
+            service.reset(reason)
+
+    def _run(self, stopping: threading.Event) -> None:
         try:
-            while not self._stopping.is_set():
+            while not stopping.is_set():
                 self.step(time.monotonic())
-                self._stopping.wait(self._settings.epoch)
+                stopping.wait(self._settings.epoch)
             deadline = time.monotonic() + STOP_TIMEOUT_SECONDS
             for service in self.services:
                 service.stop(max(deadline - time.monotonic(), 0))
@@ -99,6 +107,8 @@ Plan = list[tuple[ServiceSettings, Target | None]]
 
 def plan_harvest(settings: ProducerSettings, *, must_run: bool, dry_run: bool = False) -> Plan:
     """Find and check each service, before anything is changed. A command has no cgroup yet."""
+    if settings.observe and any(service.command for service in settings.services):
+        raise InvalidInput("an observer makes no cgroup for a command; start that yourself")
     plan = [(service, _find(service, settings.kernel_root)) for service in settings.services]
     found = [target for _, target in plan if target]
     targets.refuse_unsafe(found, settings.kernel_root)

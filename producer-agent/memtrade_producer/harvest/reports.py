@@ -16,7 +16,7 @@ EventKind = Literal[
 class ServiceStatus(BaseModel):
     name: str
     cgroup: str
-    phase: Phase | Literal["absent"]
+    phase: Phase | Literal["absent", "off"]
     reason: str
     usage_bytes: int
     taken_bytes: int = Field(description="Measured as freed, less what has come back.")

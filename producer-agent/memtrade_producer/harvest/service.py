@@ -203,6 +203,12 @@ class Service:
             self._credit(outcome)
         self._tell("stopped", "stopped")
 
+    def reset(self, reason: str) -> None:
+        """Once stopped: forget what was taken, so that a later step starts afresh."""
+        self._begin(None)
+        self._publish()
+        self.status = self.status.model_copy(update={"phase": "off", "reason": reason})
+
     def _warn(self, topic: str, message: str | None) -> None:
         """Said once, until the trouble has passed and come again."""
         if message is None:

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from memtrade_protocol.client import BrokerClient
+from memtrade_producer.settings import ProducerSettings
 from memtrade_protocol.errors import MemtradeError
-from memtrade_protocol.settings import Settings
 from memtrade_protocol.units import GIB
 
 # A new broker's own defaults.
@@ -26,15 +25,13 @@ class Tariff:
         return round(gross_nanousd * (1 - self.commission))
 
 
-def find_tariff(settings: Settings, price_nanousd_per_gib_hour: int | None) -> Tariff:
+def find_tariff(settings: ProducerSettings, price_nanousd_per_gib_hour: int | None) -> Tariff:
     if price_nanousd_per_gib_hour is not None:
         return Tariff(price_nanousd_per_gib_hour, source="--price")
     if not settings.url:
         return Tariff()
     try:
-        with BrokerClient(
-            settings.url, settings.token_text, timeout_seconds=BROKER_TIMEOUT_SECONDS
-        ) as broker:
+        with settings.connect(timeout_seconds=BROKER_TIMEOUT_SECONDS) as broker:
             price = broker.price(settings.zone)
     except MemtradeError as error:
         return Tariff(source=f"the default, because the broker gave none: {error}")

@@ -3,7 +3,7 @@
 import contextlib
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -67,6 +67,9 @@ def prepared_site(settings: ProducerSettings) -> Iterator[Site | None]:
         site = find_site(settings)
     except NoServer:
         site = None
+    if settings.observe:
+        yield site and replace(site, cgroup=None)  # No store will be started.
+        return
     if site:
         for leftover in site.directory.glob(cgroups.STORE_NAMES):
             shutil.rmtree(leftover, ignore_errors=True)

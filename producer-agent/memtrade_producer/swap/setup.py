@@ -51,9 +51,8 @@ LOOP_SECTOR_BYTES = 4096
 log = logging.getLogger(__name__)
 
 
-@contextlib.contextmanager
-def managed_swap(settings: SwapSettings, journal: Journal) -> Iterator[None]:
-    """Enter it even with no `swap` setting: it also removes the swap that an earlier run left."""
+def set_up_swap(settings: SwapSettings, journal: Journal) -> None:
+    """Call it even with no `swap` setting: it also removes the swap that an earlier run left."""
     plan = settings.swap_plan
     if not _adopt(plan, settings, journal):
         left = journal.undo_all(lambda change: isinstance(change, SwapChange)).left
@@ -61,6 +60,11 @@ def managed_swap(settings: SwapSettings, journal: Journal) -> Iterator[None]:
             log.warning("%s is not set up while the earlier swap remains", plan)
         elif plan:
             _set_up(plan, settings, journal)
+
+
+@contextlib.contextmanager
+def managed_swap(settings: SwapSettings, journal: Journal) -> Iterator[None]:
+    set_up_swap(settings, journal)
     try:
         yield
     finally:

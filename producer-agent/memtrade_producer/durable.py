@@ -1,0 +1,21 @@
+"""Replaces a file so that a crash leaves the old one or the new one, never part of either."""
+
+import os
+from pathlib import Path
+
+
+def replace_durably(file: Path, text: str) -> None:
+    """Only its owner may read the new file. The caller keeps other writers out."""
+    draft = file.with_suffix(".new")
+    draft.unlink(missing_ok=True)
+    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    with os.fdopen(descriptor, "w", encoding="utf-8") as opened:
+        opened.write(text)
+        opened.flush()
+        os.fsync(descriptor)
+    draft.replace(file)
+    directory = os.open(file.parent, os.O_RDONLY)
+    try:
+        os.fsync(directory)
+    finally:
+        os.close(directory)

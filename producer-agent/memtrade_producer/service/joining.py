@@ -1,0 +1,164 @@
+"""`memtrade producer join`: swaps an enrolment token for this machine's own, and saves it."""
+
+import contextlib
+import fcntl
+import os
+import random
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from memtrade_producer.durable import replace_durably
+from memtrade_producer.service import environment, files
+from memtrade_producer.settings import ProducerSettings
+from memtrade_protocol.client import BrokerClient
+from memtrade_protocol.errors import (
+    BrokerUnavailable,
+    InvalidInput,
+    MemtradeError,
+    Unauthorized,
+)
+from memtrade_protocol.models import ANY_ZONE, Enrolment, ProducerRegister, Token
+
+FIRST_PAUSE_SECONDS = 0.5
+LONGEST_PAUSE_SECONDS = 10.0
+NEW_CONFIG = "# The agent's settings. Variables in the .env file beside this one come first.\n"
+
+
+@dataclass(frozen=True)
+class Joined:
+    producer_id: str
+    is_new: bool
+    settings: ProducerSettings
+
+
+def join(
+    config: Path,
+    url: str,
+    token: str,
+    choices: dict[str, Any],
+    wait_seconds: float,
+    tell: Callable[[str], object],
+) -> Joined:
+    """`choices` are settings to save; None keeps the saved one. A failure changes no file."""
+    with _locked(config.parent):
+        text = files.read_variables_text(config)
+        saved = files.settings_in(environment.parse(text))
+        changes = {name: value for name, value in choices.items() if value is not None}
+        changes["observe"] = choices.get("observe") or None
+        fingerprint = files.machine_fingerprint(_load(config, saved | changes).kernel_root)
+        if saved.get("joined_machine", fingerprint) != fingerprint:
+            tell("this machine is a copy of one that had joined, so it gets an identity of its own")
+            changes = dict.fromkeys(["token", "name", "zone"]) | changes
+        if not _is_same_url(saved.get("url", ""), url):
+            # None of them was meant for this market, which must never see another's token.
+            stale = ["token", "zone", "allow_http", "ca_file"] if "url" in saved else ["token"]
+            changes = dict.fromkeys(stale) | changes
+        wanted = saved | changes
+        settings = _load(config, wanted | {"url": url, "token": token})
+        _check_names(settings)
+        own, secret = _patiently(lambda: _enrol(settings, wanted.get("token")), wait_seconds, tell)
+        changes |= {"url": url.strip(), "token": secret, "joined_machine": fingerprint}
+        _save(config, text, changes)
+    assert own.producer_id is not None
+    return Joined(own.producer_id, secret != saved.get("token"), _load(config, saved | changes))
+
+
+@contextlib.contextmanager
+def _locked(directory: Path) -> Iterator[None]:
+    """Finds out that nothing could be saved before a token is issued in vain."""
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        if not os.access(directory, os.W_OK):
+            raise PermissionError(0, "Permission denied")
+        descriptor = os.open(directory, os.O_RDONLY)
+    except OSError as error:
+        raise InvalidInput(
+            f"cannot write in {directory} ({error.strerror}); use sudo, or give another --config"
+        ) from error
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise MemtradeError("another `memtrade producer join` is at work here") from None
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _load(config: Path, values: dict[str, Any]) -> ProducerSettings:
+    source = config if config.exists() else Path(os.devnull)
+    return files.with_packaged_defaults(config, ProducerSettings.load(source, **values))
+
+
+def _is_same_url(one: str, other: str) -> bool:
+    return len({url.strip().rstrip("/").removesuffix("/v1").lower() for url in (one, other)}) == 1
+
+
+def _check_names(settings: ProducerSettings) -> None:
+    """The service would fail on these only after it had been started."""
+    try:
+        ProducerRegister(name=settings.name, zone=settings.zone, address="")
+        is_zone = settings.zone != ANY_ZONE
+    except ValueError:
+        is_zone = False
+    if not is_zone:
+        raise InvalidInput(f"{settings.zone!r} is not one zone; write one like use1-az1")
+
+
+def _enrol(settings: ProducerSettings, saved_secret: str | None) -> tuple[Token, str]:
+    with settings.connect() as broker:
+        given = broker.own_token()
+        if given.role != "enrolment":
+            raise InvalidInput(
+                f"that token has the {given.role} role; ask the operator for an enrolment token"
+            )
+        if saved_secret:
+            with contextlib.suppress(Unauthorized, InvalidInput):  # Revoked, or damaged.
+                own = _own_token(settings.connect(token=saved_secret))
+                if own.role == "machine" and own.account_id == given.account_id:
+                    return own, saved_secret
+        issued = broker.enrol(Enrolment(name=settings.name))
+        return issued, issued.secret
+
+
+def _own_token(broker: BrokerClient) -> Token:
+    with broker:
+        return broker.own_token()
+
+
+def _patiently(
+    call: Callable[[], tuple[Token, str]], wait_seconds: float, tell: Callable[[str], object]
+) -> tuple[Token, str]:
+    """A fleet may boot before its broker does."""
+    deadline_seconds = time.monotonic() + wait_seconds
+    pause_seconds, told = FIRST_PAUSE_SECONDS, ""
+    while True:
+        try:
+            return call()
+        except BrokerUnavailable as error:
+            left_seconds = deadline_seconds - time.monotonic()
+            if left_seconds <= 0:
+                raise
+            if str(error) != told:
+                told = str(error)
+                tell(f"{told} (still trying)")
+        # The spread keeps machines that booted together from calling together.
+        time.sleep(min(pause_seconds * random.uniform(0.5, 1), left_seconds))
+        pause_seconds = min(2 * pause_seconds, LONGEST_PAUSE_SECONDS)
+
+
+def _save(config: Path, text: str, changes: dict[str, Any]) -> None:
+    variables = {
+        f"MEMTRADE_{name.upper()}": None if value is None else _as_text(value)
+        for name, value in changes.items()
+    }
+    if not config.exists():
+        config.write_text(NEW_CONFIG)
+    replace_durably(files.variables_file(config), environment.edited(text, variables))
+
+
+def _as_text(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
