@@ -7,13 +7,22 @@ from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.settings import Settings
 
 
-def connect(url: str | None, token: str | None, config: Path | None) -> BrokerClient:
-    settings = Settings.load(config, url=url, token=token)
+def connect(
+    url: str | None,
+    token: str | None,
+    config: Path | None,
+    *,
+    allow_http: bool | None = None,
+    ca_file: Path | None = None,
+) -> BrokerClient:
+    settings = Settings.load(config, url=url, token=token, allow_http=allow_http, ca_file=ca_file)
     if config and not (settings.url and settings.token):
         # The client would fill the gap from the usual file, whose token is for another market.
         missing = "token" if settings.url else "url"
         raise InvalidInput(f"{config} sets no {missing}; add one, or pass --{missing}")
-    return BrokerClient(settings.url, settings.token_text)
+    return BrokerClient(
+        settings.url, settings.token_text, allow_http=settings.allow_http, ca_file=settings.ca_file
+    )
 
 
 def chosen_zone(zone: str | None, config: Path | None) -> str | None:

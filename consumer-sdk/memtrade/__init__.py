@@ -18,7 +18,9 @@ from memtrade_protocol.errors import (
     MemtradeError,
     NoCapacity,
     NotFound,
+    RateLimited,
     Unauthorized,
+    UntrustedBroker,
 )
 
 __all__ = [
@@ -39,9 +41,11 @@ __all__ = [
     "MissRatioCurve",
     "NoCapacity",
     "NotFound",
+    "RateLimited",
     "SharedCache",
     "SharedCacheStats",
     "Unauthorized",
+    "UntrustedBroker",
 ]
 
 if TYPE_CHECKING:

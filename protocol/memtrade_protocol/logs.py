@@ -4,9 +4,11 @@ import json
 import logging
 import math
 import re
+import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Any, Literal, TextIO
 
 LogFormat = Literal["text", "json"]
 
@@ -18,7 +20,7 @@ _SECRETS = (
     re.compile(r"(?i)(\bbearer(?: +|%20))(?!token\b)[\w.~+/=-]+"),
     re.compile(r"(?i)(\bauthorization[\"']?[:=,] *b?[\"']?basic +)[\w+/=]+"),
     # Up to the last @, since people leave that sign unescaped in passwords.
-    re.compile(r"(://[^\s:/@]*:)(?!\d+/)\S+(?=@)"),
+    re.compile(r"(://[^\s:/@]*:)\S{1,1024}(?=@)"),
     re.compile(r"(?i)((?:password|secret|token)=)(?:'[^']*'|\"[^\"]*\"|[^\s&\"']+)"),
     re.compile(r"(?i)((?:password|secret|token)[\"']: *)(?:'[^']*'|\"[^\"]*\")"),
 )
@@ -31,9 +33,9 @@ def configure(log_format: LogFormat = "text") -> None:
     """Give the root logger our handler. Levels are left alone, and a second call replaces it."""
     root = logging.getLogger()
     for handler in root.handlers[:]:
-        if isinstance(handler.formatter, TextFormatter | JsonFormatter):
+        if isinstance(handler, _Handler):
             root.removeHandler(handler)
-    handler = logging.StreamHandler()
+    handler = _Handler()
     handler.setFormatter(JsonFormatter() if log_format == "json" else TextFormatter())
     root.addHandler(handler)
     logging.captureWarnings(True)
@@ -43,6 +45,15 @@ def redact(text: str) -> str:
     for secret in _SECRETS:
         text = secret.sub(rf"\1{REDACTED}", text)
     return text
+
+
+class _Handler(logging.StreamHandler[TextIO]):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """The usual report of a faulty call would print its arguments as they are."""
+        fault = f"cannot log {record.msg!r} ({record.pathname}:{record.lineno}): {sys.exception()}"
+        report = logging.LogRecord(record.name, logging.ERROR, "", 0, fault, None, None)
+        with suppress(OSError, ValueError):  # The fault may be a closed stream.
+            self.stream.write(self.format(report) + self.terminator)
 
 
 class TextFormatter(logging.Formatter):
