@@ -60,6 +60,7 @@ class Service:
         report: Callable[[Event], object],
     ) -> None:
         self.target = target
+        self.status: ServiceStatus
         self.withheld_bytes = 0
         self.swapped_bytes = 0
         self._policy, self._metric, self._reclaimer = policy, metric, reclaimer
