@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from memtrade._async_cache import AsyncCache, AsyncCalls
@@ -29,8 +30,15 @@ class AsyncClient:
     ...     await cache.set("user:1", b"...")
     """
 
-    def __init__(self, url: str | None = None, token: str | None = None) -> None:
-        self._client = Client(url, token)
+    def __init__(
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        *,
+        allow_http: bool | None = None,
+        ca_file: Path | str | None = None,
+    ) -> None:
+        self._client = Client(url, token, allow_http=allow_http, ca_file=ca_file)
         self._workers = Workers(BROKER_WORKERS)
         self._openers = Workers(OPEN_WORKERS)
 

@@ -93,7 +93,7 @@ class Buyer:
             except _core.Closed:
                 return
             except (MemtradeError, _core.Refused, _core.Unreachable) as error:
-                reason = str(error.args[2] if isinstance(error, _core.Refused) else error)
+                reason = str(error.args[2 if isinstance(error, _core.Refused) else 0])
                 if self.error is None and not self._stopped.is_set():
                     logger.warning("the cache keeps its size for now: %s", reason)
                 self.error, self._wishes = reason, ()

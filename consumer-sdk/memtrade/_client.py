@@ -1,8 +1,10 @@
 """A consumer's connection to a market."""
 
 import weakref
+from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypeVar, Unpack
 
+from memtrade._access import Access
 from memtrade._cache import Cache
 from memtrade._handle import Handle
 from memtrade._options import (
@@ -30,14 +32,24 @@ class Client:
     """Opens caches, and reads prices and the account. Closing it closes its caches.
 
     `url` and `token` default to `MEMTRADE_URL` and `MEMTRADE_TOKEN`, then to the settings file.
+    `ca_file` holds the authorities to trust in place of the system's, and `allow_http` lets the
+    token cross a network in the clear; they default to `MEMTRADE_CA_FILE` and
+    `MEMTRADE_ALLOW_HTTP`.
 
     >>> with memtrade.Client() as market:
     ...     cache = market.cache("1GiB", max_price="$0.002")
     """
 
-    def __init__(self, url: str | None = None, token: str | None = None) -> None:
+    def __init__(
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        *,
+        allow_http: bool | None = None,
+        ca_file: Path | str | None = None,
+    ) -> None:
         self._zone = Settings.load().zone
-        self._broker = BrokerClient(url, token)
+        self._broker = BrokerClient(url, token, allow_http=allow_http, ca_file=ca_file)
         # Weak, so that a cache which the program drops is released at once.
         self._caches: weakref.WeakValueDictionary[int, Cache | SharedCache]
         self._caches = weakref.WeakValueDictionary()
@@ -62,7 +74,7 @@ class Client:
         `bandwidth`, `weights`, `risk`, `queue`.
         """
         plan = plan_cache(size, duration, options, self._zone)
-        return self._keep(Cache(Handle(self.url, self._open_broker().token, plan)))
+        return self._keep(Cache(Handle(Access.of(self._open_broker()), plan)))
 
     def shared_cache(
         self,
@@ -82,7 +94,7 @@ class Client:
         from memtrade._shared.cache import SharedCache  # redis-py is slow to import.
 
         plan = plan_shared_cache(name, size, duration, secret, linger, options, self._zone)
-        return self._keep(SharedCache(self.url, self._open_broker().token, plan)._open())
+        return self._keep(SharedCache(Access.of(self._open_broker()), plan)._open())
 
     def _keep(self, cache: Opened) -> Opened:
         self._caches[id(cache)] = cache

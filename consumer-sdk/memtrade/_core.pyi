@@ -1,6 +1,7 @@
 """The Rust core. Every method that can wait releases the GIL."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, final
 
 Key = str | bytes
@@ -15,6 +16,12 @@ class Refused(Exception):
 class Unreachable(Exception):
     """The broker did not answer, or no producer came up in time."""
 
+class RateLimited(Unreachable):
+    """The broker asked for a longer wait than the call had: `args` are a message and seconds."""
+
+class Untrusted(Unreachable):
+    """The broker's certificate was refused."""
+
 class Closed(Exception):
     """The cache was closed."""
 
@@ -28,6 +35,8 @@ class Cache:
         *,
         url: str,
         token: str,
+        allow_http: bool = False,
+        ca_file: Path | None = None,
         request_json: str,
         protection: str,
         timeout_seconds: float,

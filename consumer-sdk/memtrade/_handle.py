@@ -2,7 +2,6 @@
 
 import atexit
 import dataclasses
-import functools
 import logging
 import os
 import threading
@@ -12,16 +11,18 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from memtrade import _core, _worker_exit
+from memtrade._access import Access
 from memtrade._buyer import Buyer, observe
 from memtrade._errors import CacheClosed
 from memtrade._options import CachePlan, Size, resized
 from memtrade._purchasing import Advice, Goal, advise
-from memtrade_protocol.client import BrokerClient
 from memtrade_protocol.errors import (
     BrokerUnavailable,
     InvalidInput,
     MemtradeError,
     NoCapacity,
+    RateLimited,
+    UntrustedBroker,
     from_refusal,
 )
 from memtrade_protocol.units import SLAB_BYTES, format_size, format_usd
@@ -46,9 +47,8 @@ _handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
 class Handle:
     """Releases its lease when closed, when collected, or when the process exits."""
 
-    def __init__(self, url: str, token: str, plan: CachePlan) -> None:
-        self._url, self._token, self.plan = url, token, plan
-        self._connect = functools.partial(BrokerClient, url, token)
+    def __init__(self, access: Access, plan: CachePlan) -> None:
+        self._access, self.plan = access, plan
         self.closed = False
         self._forget_parent()
         _worker_exit.call_on_exit(_close_all)
@@ -67,8 +67,10 @@ class Handle:
     def _open(self) -> None:
         try:
             self.core = _core.Cache(
-                url=self._url,
-                token=self._token,
+                url=self._access.url,
+                token=self._access.token,
+                allow_http=self._access.allow_http,
+                ca_file=self._access.ca_file,
                 request_json=self.plan.request.model_dump_json(exclude_none=True),
                 protection=self.plan.protection,
                 timeout_seconds=self.plan.timeout_seconds,
@@ -82,7 +84,7 @@ class Handle:
         self._pid = os.getpid()
         weakref.finalize(self, self.core.close)
         if self.plan.is_auto:
-            self.buyer = Buyer(self.core, self._connect, self.plan)
+            self.buyer = Buyer(self.core, self._access.connect, self.plan)
             weakref.finalize(self, self.buyer.stop)
 
     def _start_reopening(self) -> float:
@@ -185,7 +187,7 @@ class Handle:
             raise _translated(second_error) from second_error
 
     def advise(self, goal: Goal) -> Advice:
-        with self._connect() as broker:
+        with self._access.connect() as broker:
             now, _ = self.call(lambda core: observe(core, broker, self.plan.request, goal))
         return advise(now, goal)
 
@@ -216,6 +218,10 @@ def seconds_until(deadline: float) -> float:
 def _translated(error: Exception) -> MemtradeError:
     if isinstance(error, _core.Refused):
         return from_refusal(*error.args)
+    if isinstance(error, _core.RateLimited):
+        return RateLimited(*error.args)
+    if isinstance(error, _core.Untrusted):
+        return UntrustedBroker(str(error))
     if isinstance(error, _core.Unreachable):
         return BrokerUnavailable(str(error))
     if isinstance(error, ValueError):

@@ -21,6 +21,7 @@ from django.conf import settings
 from django.core.cache.backends.base import DEFAULT_TIMEOUT, BaseCache
 from django.core.exceptions import ImproperlyConfigured
 
+from memtrade._access import Access
 from memtrade._options import DEFAULT_DURATION
 from memtrade._shared.cache import SharedCache
 from memtrade._shared.entries import Entry, expiry_ms
@@ -33,6 +34,7 @@ __all__ = ["Cache"]
 
 # Django reads these itself. They mean nothing here, since the stores evict by size.
 _CULLING_OPTIONS = ("MAX_ENTRIES", "CULL_FREQUENCY")
+_CONNECTION_OPTIONS = ("url", "token", "allow_http", "ca_file")
 _MISSING = object()
 
 logger = logging.getLogger("memtrade")
@@ -203,11 +205,12 @@ def _unattached_cache(location: str, options: dict[str, Any]) -> SharedCache:
     size, duration = options.pop("size"), options.pop("duration", DEFAULT_DURATION)
     secret = options.pop("secret") if "secret" in options else settings.SECRET_KEY
     linger = options.pop("linger", DEFAULT_LINGER)
+    connection = {name: options.pop(name, None) for name in _CONNECTION_OPTIONS}
     try:
-        with BrokerClient(options.pop("url", None), options.pop("token", None)) as broker:
+        with BrokerClient(**connection) as broker:
             zone = Settings.load().zone
             plan = plan_shared_cache(location, size, duration, secret, linger, options, zone)
-            return SharedCache(broker.url, broker.token, plan)
+            return SharedCache(Access.of(broker), plan)
     except (InvalidInput, TypeError) as error:
         raise ImproperlyConfigured(f"the cache {location!r}: {error}") from error
 

@@ -104,12 +104,14 @@ def test_a_child_misses_while_the_broker_hangs_and_recovers_afterwards(run):
         def child():
             # A broker that takes the connection and says nothing.
             handle, hung = cache._handle, socket.create_server(("127.0.0.1", 0))
-            url, handle._url = handle._url, "http://127.0.0.1:%d" % hung.getsockname()[1]
+            import dataclasses
+            access, url = handle._access, "http://127.0.0.1:%d" % hung.getsockname()[1]
+            handle._access = dataclasses.replace(access, url=url)
             _handle.REOPEN_PAUSE_SECONDS = 0
             say(cache.get("key", timeout=0.1), cache.set("key", b"", timeout=0.1))
             say(cache.get_many(["key"], timeout=0.1), cache.set_many({"key": b""}, timeout=0.1))
             say(cache.sync(timeout=0.1), handle._opener.is_alive())
-            handle._url = url
+            handle._access = access
             hung.close()
             handle._opener.join()
             say(cache.set("key", b"child"))

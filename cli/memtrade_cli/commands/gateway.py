@@ -3,6 +3,7 @@
 import ipaddress
 import json
 import os
+import re
 import resource
 import signal
 import socket
@@ -15,21 +16,26 @@ import typer
 from memtrade_cli import lease_options as options
 from memtrade_cli.amounts import format_slabs
 from memtrade_cli.connection import chosen_zone, connect
-from memtrade_cli.output import ConfigOption, JsonOption, TokenOption, UrlOption
+from memtrade_cli.output import CONNECTION_PANEL, ConfigOption, JsonOption, TokenOption, UrlOption
 from memtrade_protocol import units
 from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.executables import find_executable
+from memtrade_protocol.logs import LogFormat
 from memtrade_protocol.models.common import MAX_SLABS
+from memtrade_protocol.settings import Settings
 
 EXECUTABLE = "memtrade-gateway"
 PASSWORD_VARIABLE = "MEMTRADE_GATEWAY_PASSWORD"
 # Well within what a client may send before it has logged in.
 MAX_PASSWORD_BYTES = 4096
+MAX_PORT = 65_535
 MAX_TIMEOUT_SECONDS = 60
 MIN_LOCAL_BYTES = 4 * units.KIB
 MIN_BUFFER_BYTES = 16 * units.MIB
 # For the connections to producers and to the broker.
 SPARE_DESCRIPTORS = 256
+
+Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 app = typer.Typer()
 
@@ -48,7 +54,7 @@ def _option(metavar: str, help_text: str, *names: str) -> Any:
 @app.command()
 def gateway(
     size: Annotated[str, _option("SIZE", "The most to lease, such as 4GiB.", "--size")],
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 6379,
+    port: Annotated[int, typer.Option(min=0, max=MAX_PORT, help="0 picks a free one.")] = 6379,
     host: Annotated[str, _option("ADDRESS", "Any but loopback needs a password.")] = "127.0.0.1",
     password: Annotated[
         str | None, _option("TEXT", f"Default: {PASSWORD_VARIABLE}, which is safer than a flag.")
@@ -74,9 +80,31 @@ def gateway(
     bandwidth: options.BandwidthOption = None,
     weight: options.WeightOption = None,
     queue: Annotated[str, _option("DURATION", "How long to wait for supply at the start.")] = "0s",
+    metrics_listen: Annotated[
+        str | None, _option("HOST:PORT", "Serve Prometheus metrics here, with no password.")
+    ] = None,
+    log_format: Annotated[
+        LogFormat | None, typer.Option(help="Default: MEMTRADE_LOG_FORMAT, then text.")
+    ] = None,
     as_json: JsonOption = False,
     url: UrlOption = None,
     token: TokenOption = None,
+    allow_http: Annotated[
+        bool,
+        typer.Option(
+            "--allow-http",
+            help="Send the token over plain HTTP to another machine.",
+            rich_help_panel=CONNECTION_PANEL,
+        ),
+    ] = False,
+    ca_file: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="The authorities to trust for the broker, in place of the system's.",
+            rich_help_panel=CONNECTION_PANEL,
+        ),
+    ] = None,
     config: ConfigOption = None,
 ) -> None:
     """Serve Redis clients from encrypted, leased memory, until interrupted.
@@ -105,6 +133,7 @@ def gateway(
         "max_memory_bytes": largest.slabs * units.SLAB_BYTES,
         "max_lease_slabs": MAX_SLABS,
         "address": _listen_address(host, port, has_password=secret is not None),
+        "metrics_address": options.if_given(_metrics_address, metrics_listen),
         "password": secret,
         "policy": policy,
         "local_bytes": units.parse_size(local)
@@ -115,9 +144,14 @@ def gateway(
         "stops_on_hangup": signal.getsignal(signal.SIGHUP) != signal.SIG_IGN,
         "prints_json": as_json,
     }
-    with connect(url, token, config) as broker:
-        settings |= {"url": broker.url, "token": broker.token}
-    _become_gateway(settings)
+    with connect(url, token, config, allow_http=allow_http or None, ca_file=ca_file) as broker:
+        settings |= {
+            "url": broker.url,
+            "token": broker.token,
+            "allow_http": broker.allow_http,
+            "ca_file": broker.ca_file and str(broker.ca_file),
+        }
+    _become_gateway(settings, Settings.load(config, log_format=log_format).log_format)
 
 
 def _least_slabs(size: str, min_size: str | None, spread: int) -> int:
@@ -151,16 +185,33 @@ def _choose_password(given: str | None, file: Path | None) -> str | None:
 
 
 def _listen_address(host: str, port: int, *, has_password: bool) -> str:
-    try:
-        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError):
-        raise InvalidInput(f"--host {host!r} is not an address; try 127.0.0.1") from None
-    # IPv4 first, which is what most clients try for a name such as localhost.
-    address = ipaddress.ip_address(min(found, key=lambda one: one[0])[4][0])
+    address = _resolve("--host", host)
     if not (address.is_loopback or has_password):
         raise InvalidInput(
             f"other machines could reach {host}; set {PASSWORD_VARIABLE} or --password-file"
         )
+    return _with_port(address, port)
+
+
+def _metrics_address(listen: str) -> str:
+    found = re.fullmatch(r"(\[.+\]|[^:]+):([0-9]{1,5})", listen.strip())
+    if not found or int(found[2]) > MAX_PORT:
+        raise InvalidInput(
+            f"--metrics-listen cannot be {listen!r}; write it as HOST:PORT, like 127.0.0.1:8468"
+        )
+    return _with_port(_resolve("--metrics-listen", found[1]), int(found[2]))
+
+
+def _resolve(flag: str, host: str) -> Address:
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), 0, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise InvalidInput(f"{flag} {host!r} is not an address; try 127.0.0.1") from None
+    # IPv4 first, which is what most clients try for a name such as localhost.
+    return ipaddress.ip_address(min(found, key=lambda one: one[0])[4][0])
+
+
+def _with_port(address: Address, port: int) -> str:
     return f"[{address}]:{port}" if address.version == 6 else f"{address}:{port}"
 
 
@@ -185,7 +236,7 @@ def _allow_clients(wanted: int) -> int:
     return min(wanted, max(files - SPARE_DESCRIPTORS, files // 2))
 
 
-def _become_gateway(settings: dict[str, Any]) -> NoReturn:
+def _become_gateway(settings: dict[str, Any], log_format: LogFormat) -> NoReturn:
     """The settings go on standard input, and so the secrets stay out of `ps`."""
     executable = find_executable(EXECUTABLE)
     descriptor = os.memfd_create("settings", 0)
@@ -193,4 +244,4 @@ def _become_gateway(settings: dict[str, Any]) -> NoReturn:
     os.dup2(descriptor, 0)
     secrets = {PASSWORD_VARIABLE, "MEMTRADE_TOKEN"}
     environment = {name: value for name, value in os.environ.items() if name not in secrets}
-    os.execve(executable, [executable], environment)
+    os.execve(executable, [executable], environment | {"MEMTRADE_LOG_FORMAT": log_format})

@@ -11,11 +11,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from memtrade._access import Access
 from memtrade._shared.deadline import Deadline
 from memtrade._shared.store import Store
 from memtrade_protocol import models
 from memtrade_protocol.client import BrokerClient
-from memtrade_protocol.errors import BrokerUnavailable, Conflict, MemtradeError, NotFound
+from memtrade_protocol.errors import (
+    BrokerUnavailable,
+    Conflict,
+    MemtradeError,
+    NotFound,
+    RateLimited,
+)
 
 # A worker that crashes counts as attached for this long, or for a term if that is shorter.
 MAX_ATTACHMENT_SECONDS = 60.0
@@ -25,6 +32,7 @@ FIRST_RETRY_SECONDS = 0.25
 LAST_RETRY_SECONDS = 5.0
 # However many calls are refused by a store, the broker is asked no more often than this.
 REFRESH_PAUSE_SECONDS = 0.2
+MAX_RETRY_AFTER_SECONDS = 60.0
 DETACH_TIMEOUT_SECONDS = 2.0
 # Enough for a healthy market on a busy machine to bring a store up, or to move a partition.
 PATIENCE_SECONDS = 5.0
@@ -51,8 +59,8 @@ NO_MAP = Map(made_at=-math.inf)
 
 
 class Attachment:
-    def __init__(self, url: str, token: str, request: models.LeaseCreate) -> None:
-        self._url, self._token, self.request = url, token, request
+    def __init__(self, access: Access, request: models.LeaseCreate) -> None:
+        self.connect, self.request = access.connect, request
         self.lease: models.Lease | None = None
         self.error: MemtradeError | None = None
         self.closed = False
@@ -73,9 +81,6 @@ class Attachment:
         self._refreshes = 0
         for store in self._map.stores.values():
             store.forget_parent()
-
-    def connect(self, timeout_seconds: float = 10.0) -> BrokerClient:
-        return BrokerClient(self._url, self._token, timeout_seconds=timeout_seconds)
 
     @property
     def map(self) -> Map:
@@ -177,16 +182,28 @@ class Attachment:
 
     def _follow(self) -> None:
         pause_seconds = FIRST_RETRY_SECONDS
-        with self.connect() as broker:
+        broker: BrokerClient | None = None
+        with contextlib.ExitStack() as opened:
             while not (self.closed or self.is_released):
                 try:
+                    # This too can fail for a while: the `ca_file` may be being replaced.
+                    broker = broker or opened.enter_context(self.connect())
                     self._step(broker)
                     pause_seconds = FIRST_RETRY_SECONDS
                 except MemtradeError as error:
                     self._fail(error)
                     # Uneven, so that the workers do not all return to the broker at once.
-                    self._stopping.wait(pause_seconds * random.SystemRandom().uniform(0.5, 1))
+                    backoff_seconds = pause_seconds * random.SystemRandom().uniform(0.5, 1)
+                    self._stopping.wait(max(backoff_seconds, self._asked_pause_seconds(error)))
                     pause_seconds = min(2 * pause_seconds, LAST_RETRY_SECONDS)
+
+    def _asked_pause_seconds(self, error: MemtradeError) -> float:
+        """Asking early costs one more refusal; waiting until the map lapses costs every read."""
+        if not isinstance(error, RateLimited):
+            return 0.0
+        left_seconds = self._valid_until - time.monotonic()
+        limit_seconds = left_seconds / 2 if left_seconds > 0 else math.inf
+        return min(error.retry_after_seconds, MAX_RETRY_AFTER_SECONDS, limit_seconds)
 
     def _step(self, broker: BrokerClient) -> None:
         lease = self.lease

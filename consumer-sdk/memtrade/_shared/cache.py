@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, Self, overload
 
+from memtrade._access import Access
 from memtrade._buyer import situation
 from memtrade._cache import (
     Default,
@@ -48,9 +49,9 @@ class SharedCache:
     True
     """
 
-    def __init__(self, url: str, token: str, plan: SharedPlan) -> None:
+    def __init__(self, access: Access, plan: SharedPlan) -> None:
         """Unless `_open` is called, the first call attaches, and misses if it cannot."""
-        self._worker = worker = Worker(url, token, plan)
+        self._worker = worker = Worker(access, plan)
         self._entries, self._attachment = worker.entries, worker.attachment
         self._signer = Signer(worker.seal.signing_key)
         self._dispatcher = SharedDispatcher(worker)

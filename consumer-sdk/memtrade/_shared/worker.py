@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Iterable
 
+from memtrade._access import Access
 from memtrade._errors import CacheClosed
 from memtrade._shared.attachment import Attachment
 from memtrade._shared.deadline import Deadline
@@ -27,11 +28,11 @@ _fork_locks: dict[int, threading.RLock] = {}
 
 
 class Worker:
-    def __init__(self, url: str, token: str, plan: SharedPlan) -> None:
+    def __init__(self, access: Access, plan: SharedPlan) -> None:
         _notice_fork()
         self.plan = plan
         self.seal = Seal(plan.secret, plan.name)
-        self.attachment = Attachment(url, token, plan.request)
+        self.attachment = Attachment(access, plan.request)
         self._warden = Warden(self.attachment, plan.timeout_seconds)
         self.entries = self._warden.entries = Entries(
             self.seal, self.attachment, self._warden.alert
