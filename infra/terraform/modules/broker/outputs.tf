@@ -1,0 +1,39 @@
+output "url" {
+  description = "MEMTRADE_URL, and the address of the console."
+  value       = "https://${var.domain_name}"
+}
+
+output "load_balancer_dns_name" {
+  description = "What `domain_name` must point at."
+  value       = aws_lb.this.dns_name
+}
+
+output "security_group_id" {
+  description = "The load balancer's security group, for the consumer-access module."
+  value       = aws_security_group.load_balancer.id
+}
+
+output "operator_token_secret_arn" {
+  description = "The secret that holds the operator's token."
+  value       = aws_secretsmanager_secret.operator_token.arn
+}
+
+output "database_identifier" {
+  description = "The RDS instance, for snapshots."
+  value       = aws_db_instance.this.identifier
+}
+
+output "autoscaling_group_name" {
+  description = "The replicas' autoscaling group."
+  value       = module.replicas.autoscaling_group_name
+}
+
+output "cloud_config" {
+  description = "The replicas' user data, for review."
+  value       = module.replicas.cloud_config
+}
+
+output "policy" {
+  description = "All that the replicas' role may do, as JSON, for review."
+  value       = module.replicas.policy
+}
