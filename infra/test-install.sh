@@ -13,19 +13,21 @@ mkdir "$scratch/target"
 cp -a "${CARGO_TARGET_DIR:-target}/release" "$scratch/target/"
 export CARGO_TARGET_DIR=$scratch/target
 
-forget_our_crates() {
-    cargo tree --locked --workspace --depth 0 --prefix none |
-        awk 'NF { print "--package=" $1 }' | xargs cargo clean --quiet --release
-}
+mapfile -t crates < <(cargo tree --locked --workspace --depth 0 --prefix none | awk 'NF { print $1 }')
+forget_our_crates() { cargo clean --quiet --release "${crates[@]/#/--package=}"; }
 
-# install VENV REQUIREMENT
-install() {
-    [ -d "$scratch/$1" ] || .venv/bin/python -m venv "$scratch/$1"
-    "$scratch/$1/bin/pip" install --quiet --disable-pip-version-check -c constraints.txt "$2"
-}
+# Optimising would take minutes and prove nothing here. Builds happen below this file.
+mkdir "$scratch/.cargo" "$scratch/builds"
+printf '[profile.release.package.%s]\nopt-level = 0\ncodegen-units = 16\n' "${crates[@]}" \
+    >"$scratch/.cargo/config.toml"
+export TMPDIR=$scratch/builds
 
-# outside VENV PROGRAM ARGUMENT...: run with nothing of the checkout in reach.
-outside() { (cd "$scratch" && env -u PYTHONPATH PATH=/usr/bin:/bin "$1/bin/$2" "${@:3}"); }
+.venv/bin/python -m venv "$scratch/venv"
+pip() { "$scratch/venv/bin/pip" --quiet --disable-pip-version-check "$@"; }
+install() { pip install --constraint constraints.txt "$1"; }
+
+# Runs a program of the new environment with nothing of the checkout in reach.
+outside() { (cd "$scratch" && env -u PYTHONPATH PATH=/usr/bin:/bin "venv/bin/$1" "${@:2}"); }
 
 fail() {
     echo "test-install: $*" >&2
@@ -37,25 +39,26 @@ forget_our_crates
 .venv/bin/python -m build --no-isolation --outdir "$scratch/dist" "$checkout" >"$scratch/log" 2>&1 ||
     fail "the wheel did not build: $(tail -n 30 "$scratch/log")"
 wheel=$(echo "$scratch"/dist/*.whl)
-install wheel "$wheel"
+install "$wheel"
 for package in fastapi statsmodels; do
-    if outside wheel pip show --quiet $package 2>/dev/null; then
+    if pip show $package 2>/dev/null; then
         fail "the base install pulled $package"
     fi
 done
-outside wheel python -c 'import memtrade; memtrade.Client'
-outside wheel memtrade --help >/dev/null
+outside python -c 'import memtrade; memtrade.Client'
+outside memtrade --help >/dev/null
 for command in "demo" "broker serve"; do
     # shellcheck disable=SC2086
-    complaint=$(outside wheel memtrade $command 2>&1) && fail "$command ran without its extra"
+    complaint=$(outside memtrade $command 2>&1) && fail "$command ran without its extra"
     [[ $complaint == error:*"pip install"* ]] || fail "$command named no install line: $complaint"
 done
 
 echo "== The wheel with every extra"
-install wheel "${wheel}[all]"
-outside wheel memtrade demo --time-limit 2s
+install "${wheel}[all]"
+outside memtrade demo --time-limit 2s
 
 echo "== The git URL"
 forget_our_crates
-install git "memtrade[all] @ git+file://localhost${checkout// /%20}"
-outside git memtrade demo --time-limit 2s
+pip uninstall --yes memtrade
+install "memtrade[all] @ git+file://localhost${checkout// /%20}"
+outside memtrade demo --time-limit 2s

@@ -1,5 +1,7 @@
 """The `memtrade` command: picks the subcommand and turns expected failures into one line."""
 
+import atexit
+import gc
 import importlib
 import io
 import os
@@ -83,6 +85,9 @@ def _fail_on_usage(error: typer.TyperException) -> NoReturn:
 
 
 def main() -> None:
+    # Imports make many objects that live for good. Searching them for cycles only slows us down.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name may not fit the locale.
     arguments = sys.argv[1:] or ["--help"]
