@@ -30,12 +30,12 @@ class Database:
             pool_size=pool_size + 1,  # One more than requests may use, for upkeep.
             max_overflow=background_threads,
             pool_timeout=WAIT_SECONDS,
-            pool_pre_ping=not self.is_sqlite,
             hide_parameters=True,
             connect_args=_connect_arguments(url),
         )
         if self.is_sqlite:
             event.listen(self.engine, "connect", _prepare_sqlite)
+        self.driver_error: type[Exception] = self.engine.dialect.loaded_dbapi.Error
         self._sqlite_writer = threading.Lock()
 
     def close(self) -> None:
@@ -50,18 +50,41 @@ class Database:
                 if not self._sqlite_writer.acquire(timeout=WAIT_SECONDS):
                     raise Unavailable("busy", "the database is busy; try again")
                 stack.callback(self._sqlite_writer.release)
-            connection = stack.enter_context(self.engine.connect())
-            if not (self.is_sqlite or writes):
-                connection.execution_options(isolation_level="REPEATABLE READ")
+            connection = stack.enter_context(self._begun(writes))
             try:
-                with connection.begin():
-                    if self.is_sqlite:
-                        connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
-                    yield connection
+                yield connection
+                connection.commit()
             except DBAPIError:
                 # SQLite keeps a transaction open when its commit fails.
                 connection.invalidate()
                 raise
+
+    def connect(self) -> Connection:
+        """A connection on which each statement is a transaction of its own."""
+        return self.engine.connect()
+
+    def _begun(self, writes: bool, *, may_retry: bool = True) -> Connection:
+        if self.is_sqlite:
+            statement = "BEGIN IMMEDIATE" if writes else "BEGIN"
+        else:
+            statement = f"BEGIN ISOLATION LEVEL {'READ COMMITTED' if writes else 'REPEATABLE READ'}"
+        connection = self.connect()
+        try:
+            connection.exec_driver_sql(statement)
+        except DBAPIError as error:
+            connection.close()
+            # It died in the pool, which now drops all of its age. This saves a ping before each use.
+            if error.connection_invalidated and may_retry:
+                return self._begun(writes, may_retry=False)
+            raise
+        return connection
+
+    def lift_deadlines(self, connection: Connection) -> None:
+        """For a transaction that goes through whole tables."""
+        if not self.is_sqlite:
+            connection.exec_driver_sql("SET LOCAL lock_timeout = '10min'")
+            connection.exec_driver_sql("SET LOCAL statement_timeout = '1h'")
+            connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '10min'")
 
     def now_us(self, connection: Connection) -> int:
         if self.is_sqlite:
@@ -113,7 +136,8 @@ def _connect_arguments(url: URL) -> dict[str, object]:
     )
     defaults = {"connect_timeout": WAIT_SECONDS, "tcp_user_timeout": STATEMENT_SECONDS * 1000}
     return {name: value for name, value in defaults.items() if name not in url.query} | {
-        "options": f"{options} {url.query.get('options', '')}"
+        "options": f"{options} {url.query.get('options', '')}",
+        "autocommit": True,
     }
 
 

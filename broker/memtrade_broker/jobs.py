@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from memtrade_broker.background import repeating
+from memtrade_broker.changes import ChangeFeed
 from memtrade_broker.forecast.refresher import Refresher
 from memtrade_broker.market import Market
 from memtrade_broker.pricing.pricer import Pricer
@@ -15,7 +16,7 @@ from memtrade_broker.upkeep import Upkeep
 @contextmanager
 def running(market: Market, pricer: Pricer) -> Iterator[None]:
     with ExitStack() as stack:
-        for part in (pricer, Upkeep(market), Refresher(market)):
+        for part in (ChangeFeed(market), pricer, Upkeep(market), Refresher(market)):
             stack.enter_context(part.running())
         stack.enter_context(
             repeating("reports", partial(reports.tick, market), reports.TICK_SECONDS)

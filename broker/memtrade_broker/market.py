@@ -5,11 +5,12 @@ twice, by any number of processes. Reads and routine heartbeats do not take it. 
 to lock producers' rows, never the other way round, so there is no deadlock.
 """
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
-from sqlalchemy import select
+from sqlalchemy import Connection, select
 from sqlalchemy.orm import Session
 
 from memtrade_broker.database import Database
@@ -23,6 +24,10 @@ Access = Literal["read", "rows", "market"]
 # The spot feed and the price policy have one each.
 PRICING_THREADS = 2
 REPORT_THREADS = 1
+CHANGE_FEED_THREADS = 1
+CHANNEL = "memtrade_changes"
+
+_LOCK_MARKET = select(MarketRow).with_for_update()
 
 
 class Opening(NamedTuple):
@@ -38,7 +43,9 @@ class Market:
     ) -> None:
         """Time comes from the database unless a clock is given."""
         self.settings = settings
-        background_threads = PRICING_THREADS + REPORT_THREADS + settings.forecast_workers
+        background_threads = (
+            PRICING_THREADS + REPORT_THREADS + CHANGE_FEED_THREADS + settings.forecast_workers
+        )
         self.database = Database(settings.database, settings.pool_size, background_threads)
         self.clock_us = clock_us
         self.sales_rule = SalesRule(settings.risk, settings.new_producer_share)
@@ -47,37 +54,69 @@ class Market:
         self.request_inbox = RequestInbox()
         self.watchers = Watchers()
         self.queue_has_work = False
-        """Tells upkeep to look at the queue early."""
+        """Tells upkeep to look at the queue early. Any broker's next round would anyway."""
+        self.upkeep_bell = threading.Event()
 
     def close(self) -> None:
         self.database.close()
 
     @contextmanager
     def transaction(self, access: Access = "market") -> Iterator["Transaction"]:
-        """With `rows` access it may write to one producer or zone, and not to grants or money."""
+        """With `rows` access it may write to producers or zones, and not to grants or money."""
         with (
             self.database.begin(writes=access != "read") as connection,
-            Session(connection) as session,
+            Transaction(self, connection, locks_market=access == "market") as tx,
         ):
-            tx = Transaction(self, session, locks_market=access == "market")
             yield tx
-            session.flush()
             versions = {row_id: row.version for row_id, row in tx.changed.items()}
+            if versions and not self.database.is_sqlite:
+                connection.exec_driver_sql(f"NOTIFY {CHANNEL}")
         self.watchers.announce(versions)
+        if tx.queue_has_work:
+            self.queue_has_work = True
+        if versions or tx.queue_has_work:
+            self.upkeep_bell.set()
 
 
 class Transaction:
-    def __init__(self, market: Market, session: Session, *, locks_market: bool) -> None:
+    """Most are one short query, so the session and the time are got only when they are used."""
+
+    def __init__(self, market: Market, connection: Connection, *, locks_market: bool) -> None:
         self.market = market
         self.settings = market.settings
-        self.session = session
+        self.connection = connection
+        """Goes past the session, and does not see what that has yet to flush."""
         self.changed: dict[str, LeaseRow | ProducerRow] = {}
+        self.queue_has_work = False
+        self._session: Session | None = None
         self._producers: dict[str, ProducerRow] = {}
-        self._state = session.scalar(select(MarketRow).with_for_update()) if locks_market else None
-        # Read after the lock, so that time never runs backward from one holder to the next.
-        self.now_us = (
-            market.clock_us() if market.clock_us else market.database.now_us(session.connection())
-        )
+        self._state = self.session.scalar(_LOCK_MARKET) if locks_market else None
+        self._now_us = market.clock_us() if market.clock_us else None
+        if self._now_us is None and locks_market:
+            # After the lock, so that time never runs backward from one holder to the next.
+            self._now_us = market.database.now_us(connection)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        if self._session is not None:
+            with self._session:
+                if error_type is None:
+                    self._session.flush()
+
+    @property
+    def session(self) -> Session:
+        if self._session is None:
+            self._session = Session(self.connection)
+        return self._session
+
+    @property
+    def now_us(self) -> int:
+        """The same throughout the transaction."""
+        if self._now_us is None:
+            self._now_us = self.market.database.now_us(self.connection)
+        return self._now_us
 
     @property
     def state(self) -> MarketRow:

@@ -70,6 +70,10 @@ class MarketRow(Table):
     revision: Mapped[int]
     up_since_us: Mapped[int]
     up_until_us: Mapped[int]
+    """The last round of upkeep, by any broker."""
+    chores_us: Mapped[int]
+    all_heard_us: Mapped[int]
+    """No serving producer was last heard before this, so none can be lost until it is old."""
 
 
 class AccountRow(Table):

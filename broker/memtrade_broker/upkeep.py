@@ -1,12 +1,15 @@
-"""The work that no request starts. Any number of brokers may do it on one database."""
+"""The work that no request starts. Any number of brokers may do it on one database.
+
+The database says what is due, and a round does it under the market's lock. So it falls to whichever
+broker looks first, takes effect once, and is left for the next if that broker dies.
+"""
 
 import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from sqlalchemy import delete, select
-from sqlalchemy.exc import OperationalError
+from sqlalchemy import delete, exc, exists, func, select
 
 from memtrade_broker.clock import SECOND_US, to_us
 from memtrade_broker.database import WAIT_SECONDS, first_line
@@ -15,13 +18,21 @@ from memtrade_broker.forecast import service as forecasts
 from memtrade_broker.leases import filling, lifecycle
 from memtrade_broker.market import Market, Transaction
 from memtrade_broker.producers import service as producers
-from memtrade_broker.tables import EventRow, LatencyRow, LeaseRow, MarketRow, ProducerRow, ReplyRow
+from memtrade_broker.tables import EventRow, LatencyRow, LeaseRow, MarketRow, ReplyRow
 
+# The least time between two ticks, which leaves the market's lock to requests.
 TICK_SECONDS = 0.1
+PAUSE_AFTER_FAILURE_SECONDS = 1
 # Bounds how long one round holds the market's lock.
 BATCH_SIZE = 50
 CHORES_INTERVAL_US = 60 * SECOND_US
 REPLY_RETENTION_US = 86_400 * SECOND_US
+
+_AGENDA = select(
+    MarketRow.up_until_us,
+    select(func.min(LeaseRow.due_us)).scalar_subquery(),
+    exists().where(LeaseRow.waiting_since_us.is_not(None)),
+)
 
 log = logging.getLogger(__name__)
 
@@ -35,41 +46,43 @@ class Upkeep:
         self._outage_us = max(slack_us // 2, to_us(4 * TICK_SECONDS))
         self._round_interval_us = min(self._outage_us // 4, SECOND_US)
         self._was_down = True
-        self._revision: int | None = None
-        self._last_round_us = self._last_chores_us = 0
 
-    def tick(self) -> None:
+    def tick(self) -> float:
+        """Do a round if one is due. Returns the seconds until the next may be."""
+        queue_has_work, self._market.queue_has_work = self._market.queue_has_work, False
         with self._market.transaction("read") as tx:
-            self._announce_changes(tx)
-            lease_is_due = select(LeaseRow.id).where(LeaseRow.due_us <= tx.now_us).limit(1)
-            has_work = (
-                self._market.queue_has_work
-                or abs(tx.now_us - self._last_round_us) >= self._round_interval_us
-                or tx.session.scalar(lease_is_due) is not None
-            )
-        if has_work:
-            self.round()
+            last_round_us, lease_due_us, has_queue = tx.connection.execute(_AGENDA).one()
+            now_us = tx.now_us
+        wait_us = self._round_interval_us - abs(now_us - last_round_us)
+        if lease_due_us is not None:
+            wait_us = min(wait_us, lease_due_us - now_us)
+        if wait_us <= 0 or (queue_has_work and has_queue):
+            return self.round()
+        self._was_down = False
+        return wait_us / SECOND_US
 
-    def round(self) -> None:
+    def round(self) -> float:
+        """Returns the seconds until the next may be due."""
         self._market.queue_has_work = False
         with self._market.transaction() as tx:
-            if self._was_down or abs(tx.now_us - tx.state.up_until_us) > self._outage_us:
-                tx.state.up_since_us = tx.now_us
-            tx.state.up_until_us = tx.now_us
-            if abs(tx.now_us - self._last_chores_us) >= CHORES_INTERVAL_US:
+            self._note_uptime(tx)
+            if abs(tx.now_us - tx.state.chores_us) >= CHORES_INTERVAL_US:
                 _do_chores(tx)
-                self._last_chores_us = tx.now_us
             producers.lose_silent(tx, BATCH_SIZE)
-            due = select(LeaseRow).where(LeaseRow.due_us <= tx.now_us).order_by(LeaseRow.due_us)
-            for lease in tx.session.scalars(due.limit(BATCH_SIZE)).all():
-                lifecycle.catch_up(tx, lease)
-            filling.serve_queue(tx)
+            _, due_us, has_queue = tx.session.execute(_AGENDA).one()
+            wait_us = self._round_interval_us
+            if due_us is not None:
+                wait_us = min(wait_us, due_us - tx.now_us)
+            if wait_us <= 0:
+                _catch_up_leases(tx)
+            if has_queue or tx.changed:
+                filling.serve_queue(tx)
         self._was_down = False
-        self._last_round_us = tx.now_us
+        return max(wait_us, 0) / SECOND_US
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Do a first round now, and keep going on a thread until the block ends."""
+        """Do a first tick now, and keep going on a thread until the block ends."""
         self.tick()
         stop = threading.Event()
         thread = threading.Thread(target=self._run, args=(stop,), name="upkeep", daemon=True)
@@ -78,31 +91,41 @@ class Upkeep:
             yield
         finally:
             stop.set()
+            self._market.upkeep_bell.set()
             thread.join(WAIT_SECONDS)
 
     def _run(self, stop: threading.Event) -> None:
-        while not stop.wait(1 if self._was_down else TICK_SECONDS):
+        bell = self._market.upkeep_bell
+        while not stop.wait(PAUSE_AFTER_FAILURE_SECONDS if self._was_down else TICK_SECONDS):
+            bell.clear()
             try:
-                self.tick()
-            except (OperationalError, Unavailable) as error:
+                wait_seconds = self.tick()
+                if not stop.is_set():
+                    bell.wait(wait_seconds - TICK_SECONDS)
+            except (exc.OperationalError, exc.TimeoutError, Unavailable) as error:
                 self._was_down = True
                 log.warning("upkeep cannot use the database: %s", first_line(error))
             except Exception:
                 self._was_down = True
                 log.exception("upkeep failed")
 
-    def _announce_changes(self, tx: Transaction) -> None:
-        """Wake long polls for what other processes changed. Revisions commit in order."""
-        revision = tx.session.execute(select(MarketRow.revision)).scalar_one()
-        if self._revision is not None and revision != self._revision:
-            for table in (LeaseRow, ProducerRow):
-                changed = select(table.id, table.version).where(table.revision > self._revision)
-                rows = tx.session.execute(changed)
-                self._market.watchers.announce({row.id: row.version for row in rows})
-        self._revision = revision
+    def _note_uptime(self, tx: Transaction) -> None:
+        """A broker that was away starts the silence clocks again only if no other kept going."""
+        longest_gap_us = 2 * self._round_interval_us if self._was_down else self._outage_us
+        if abs(tx.now_us - tx.state.up_until_us) > longest_gap_us:
+            tx.state.up_since_us = tx.now_us
+            tx.state.all_heard_us = 0  # The clock may have been set back.
+        tx.state.up_until_us = tx.now_us
+
+
+def _catch_up_leases(tx: Transaction) -> None:
+    due = select(LeaseRow).where(LeaseRow.due_us <= tx.now_us).order_by(LeaseRow.due_us)
+    for lease in tx.session.scalars(due.limit(BATCH_SIZE)).all():
+        lifecycle.catch_up(tx, lease)
 
 
 def _do_chores(tx: Transaction) -> None:
+    tx.state.chores_us = tx.now_us
     forecasts.forget_departed(tx, BATCH_SIZE)
     events_from_us = tx.now_us - to_us(tx.settings.event_retention)
     tx.session.execute(delete(EventRow).where(EventRow.created_us < events_from_us))

@@ -6,7 +6,7 @@ A history's row is locked after its producer's, or alone and without waiting.
 import math
 from dataclasses import dataclass, replace
 
-from sqlalchemy import delete, select
+from sqlalchemy import delete, func, select
 
 from memtrade_broker.clock import SECOND_US, to_us
 from memtrade_broker.forecast.outlook import HISTORY_STEPS, STEP_SECONDS, Outlook
@@ -22,6 +22,8 @@ CLAIM_US = 120 * SECOND_US
 TUNING_INTERVAL_US = 86_400 * SECOND_US
 SHOWN_TERM_SECONDS = 3600
 """The term of the forecasts that are kept, to be shown against what happened."""
+
+_FIRST_DUE = select(func.min(HistoryRow.due_us))
 
 
 @dataclass(frozen=True)
@@ -52,8 +54,8 @@ def observe(tx: Transaction, producer: ProducerRow, beat: Heartbeat) -> None:
 
 
 def has_work(tx: Transaction) -> bool:
-    due = select(HistoryRow.producer_id).where(HistoryRow.due_us <= tx.now_us)
-    return tx.session.scalar(due.limit(1)) is not None
+    due_us = tx.connection.scalar(_FIRST_DUE)
+    return due_us is not None and due_us <= tx.now_us
 
 
 def claim(tx: Transaction, limit: int) -> list[Job]:
@@ -133,4 +135,4 @@ def _update_offer(tx: Transaction, producer: ProducerRow) -> None:
     producer.sellable_slabs = rule.sellable_slabs(producer.history, producer.forecast, tx.now_us)
     offers.refresh(producer)
     if producer.free_slabs > free_slabs:
-        tx.market.queue_has_work = True
+        tx.queue_has_work = True

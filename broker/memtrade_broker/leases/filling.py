@@ -178,7 +178,7 @@ def _worth_a_search(tx: Transaction, supply: dict[str, Supply]) -> list[LeaseRow
     ):
         batch = tx.session.scalars(rows.limit(size)).all()
         if len(batch) == size:
-            tx.market.queue_has_work = True
+            tx.queue_has_work = True
         leases += batch
     return sorted(leases, key=lambda lease: (lease.waiting_since_us, lease.id))
 

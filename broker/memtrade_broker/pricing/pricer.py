@@ -6,13 +6,15 @@ Any number of brokers may do so on one database: the first to store an interval'
 import logging
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 
-from sqlalchemy import func, select
+from sqlalchemy import BigInteger, bindparam, func, select
+from sqlalchemy.exc import SQLAlchemyError
 
 from memtrade_broker.background import repeating
 from memtrade_broker.clock import SECOND_US, to_us
+from memtrade_broker.errors import Unavailable
 from memtrade_broker.market import Market, Opening
 from memtrade_broker.pricing import observing, service
 from memtrade_broker.pricing.inbox import Unfilled
@@ -33,6 +35,11 @@ from memtrade_protocol.units import format_usd
 PAUSE_SECONDS = 1.0
 SPOT_INTERVAL_US = 60 * SECOND_US
 MAX_ERROR_CHARACTERS = 500
+
+_SETUPS = select(ZoneRow.zone, ZoneRow.setup)
+_DUE = select(ZoneRow.zone).where(
+    func.abs(ZoneRow.priced_us - bindparam("now_us")) >= bindparam("interval_us", type_=BigInteger)
+)
 
 log = logging.getLogger(__name__)
 
@@ -91,11 +98,13 @@ class Pricer:
             repeating("pricing", self.reprice, PAUSE_SECONDS),
         ):
             yield
+        with suppress(SQLAlchemyError, Unavailable):
+            self._record_requests()
 
     def poll_spot(self) -> None:
         with self._market.transaction("read") as tx:
             now_us = tx.now_us
-            zones = tx.session.execute(select(ZoneRow.zone, ZoneRow.setup)).all()
+            zones = tx.connection.execute(_SETUPS).all()
         for zone, setup in zones:
             if abs(now_us - self._polled_us.get(zone, 0)) >= SPOT_INTERVAL_US:
                 self._take_spot(zone, self._ask_feed(zone, now_us), now_us, afresh=setup is None)
@@ -103,9 +112,8 @@ class Pricer:
     def reprice(self) -> None:
         self._record_requests()
         with self._market.transaction("read") as tx:
-            waited_us = func.abs(tx.now_us - ZoneRow.priced_us)
-            due = select(ZoneRow.zone).where(waited_us >= to_us(self._settings.price_interval))
-            zones = tx.session.scalars(due).all()
+            times = {"now_us": tx.now_us, "interval_us": to_us(self._settings.price_interval)}
+            zones = tx.connection.scalars(_DUE, times).all()
         for zone in zones:
             self._reprice_zone(zone)
 
@@ -128,12 +136,18 @@ class Pricer:
 
     def _record_requests(self) -> None:
         by_zone: defaultdict[str, list[Unfilled]] = defaultdict(list)
-        for request in self._market.request_inbox.take():
+        requests = self._market.request_inbox.take()
+        for request in requests:
             by_zone[request.zone].append(request)
-        for zone, requests in by_zone.items():
-            with self._market.transaction("rows") as tx:
-                if row := tx.session.get(ZoneRow, zone, with_for_update=True):
-                    observing.record(row, requests)
+        try:
+            for zone, in_zone in by_zone.items():
+                with self._market.transaction("rows") as tx:
+                    if row := tx.session.get(ZoneRow, zone, with_for_update=True):
+                        observing.record(row, in_zone)
+        except Exception:
+            for request in requests:  # One that is recorded twice counts once.
+                self._market.request_inbox.add(request)
+            raise
 
     def _ask_feed(self, zone: str, now_us: int) -> int | str:
         """The spot price, or why there is none."""

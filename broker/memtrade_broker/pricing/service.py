@@ -42,7 +42,7 @@ def set_prices(tx: Transaction, row: ZoneRow, price: int, spot: int) -> None:
     if prices != (row.price_nanousd_per_gib_hour, row.spot_nanousd_per_gib_hour):
         row.price_nanousd_per_gib_hour, row.spot_nanousd_per_gib_hour = prices
         _add_point(tx, row)
-        tx.market.queue_has_work = True
+        tx.queue_has_work = True
 
 
 def note_unfilled(tx: Transaction, lease: LeaseRow, slabs: int) -> None:

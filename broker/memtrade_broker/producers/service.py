@@ -2,7 +2,7 @@
 
 from ipaddress import IPv6Address, ip_address
 
-from sqlalchemy import delete, select
+from sqlalchemy import delete, func, select
 
 from memtrade_broker.accounts.service import Caller
 from memtrade_broker.clock import to_us
@@ -134,11 +134,15 @@ def leave(tx: Transaction, producer: ProducerRow, *, has_stopped: bool) -> None:
 def lose_silent(tx: Transaction, limit: int) -> None:
     """Only silence within the time that a broker is known to have been up counts."""
     heard_by_us = tx.state.up_until_us - to_us(tx.settings.heartbeat_timeout)
-    if heard_by_us < tx.state.up_since_us:
+    if heard_by_us < tx.state.up_since_us or heard_by_us <= tx.state.all_heard_us:
         return
-    silent = select(ProducerRow.id).where(
-        ProducerRow.state.in_(SERVING), ProducerRow.heard_us < heard_by_us
-    )
+    # These read every producer, since an index on the time would be rewritten by each heartbeat.
+    is_serving = ProducerRow.state.in_(SERVING)
+    oldest_us = tx.session.scalar(select(func.min(ProducerRow.heard_us)).where(is_serving))
+    tx.state.all_heard_us = tx.now_us if oldest_us is None else min(oldest_us, tx.now_us)
+    if heard_by_us <= tx.state.all_heard_us:
+        return
+    silent = select(ProducerRow.id).where(is_serving, ProducerRow.heard_us < heard_by_us)
     producers = [tx.producer(name) for name in tx.session.scalars(silent.limit(limit)).all()]
     lost = [producer for producer in producers if producer.heard_us < heard_by_us]
     # All are marked before any slab is replaced, so that none goes to another of them.
@@ -158,6 +162,8 @@ def _set_state(
     tx: Transaction, producer: ProducerRow, state: models.ProducerState, event: str
 ) -> None:
     producer.state = state
+    if state in SERVING:
+        tx.state.all_heard_us = min(tx.state.all_heard_us, producer.heard_us)
     offers.refresh(producer)
     tx.touch(producer)
     events.record(tx, event, producer=producer)

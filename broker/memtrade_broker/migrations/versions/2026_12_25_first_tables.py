@@ -25,7 +25,7 @@ def upgrade() -> None:
     _create_awaited_versions()
     _create_latencies()
     _create_replies()
-    op.execute("INSERT INTO market (id, revision, up_since_us, up_until_us) VALUES (1, 0, 0, 0)")
+    op.execute("INSERT INTO market VALUES (1, 0, 0, 0, 0, 0)")
     _make_ledger_append_only()
 
 
@@ -111,6 +111,8 @@ def _create_market() -> None:
         sa.Column("revision", sa.BigInteger(), nullable=False),
         sa.Column("up_since_us", sa.BigInteger(), nullable=False),
         sa.Column("up_until_us", sa.BigInteger(), nullable=False),
+        sa.Column("chores_us", sa.BigInteger(), nullable=False),
+        sa.Column("all_heard_us", sa.BigInteger(), nullable=False),
         sa.PrimaryKeyConstraint("id", name="pk_market"),
     )
 
@@ -262,6 +264,10 @@ def _create_producers() -> None:
         ["selling_zone", "spare_bandwidth"],
     )
     op.create_index("ix_producers_state_zone", "producers", ["state", "zone"])
+    if op.get_bind().dialect.name == "postgresql":
+        # Every heartbeat rewrites a row. With room in its page, and its forecast kept elsewhere,
+        # that copies little and writes to no index.
+        op.execute("ALTER TABLE producers SET (fillfactor = 50, toast_tuple_target = 1024)")
 
 
 def _create_histories() -> None:
