@@ -103,6 +103,10 @@ class LocalMarket:
         broker = [self._broker] if self._broker else []
         return broker + [producer.child for producer in self.producers]
 
+    def sign_in_link(self, token: str) -> str:
+        """To the console. A browser sends no fragment, so the token reaches no log."""
+        return f"{self.url}/#token={token}"
+
     def describe(self) -> dict[str, Any]:
         """The content of `market.json`."""
         return {

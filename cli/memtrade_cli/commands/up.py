@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 DEFAULT_PORT = 8470
 MAX_PRODUCERS = 64
 WATCH_INTERVAL_SECONDS = 0.2
+# Someone may be looking at the console, whose charts should fill within a minute.
+WATCHED_BROKER = {"sample_interval": "3s"}
 
 app = typer.Typer()
 
@@ -48,7 +50,7 @@ def up(
     from memtrade_cli.local_market import LocalMarket
 
     lend_bytes = parse_size(lend)
-    market = LocalMarket(directory, producers, lend_bytes, port, database)
+    market = LocalMarket(directory, producers, lend_bytes, port, database, WATCHED_BROKER)
     with interrupt_on_termination(), market, suppress(KeyboardInterrupt):
         if as_json:
             output.print_json(market.describe())
@@ -63,6 +65,8 @@ def _print_ready(market: "LocalMarket", lend_bytes: int) -> None:
     producers = counted(len(market.producers), "producer")
     summary = f"# The market is up: {producers}, lending up to {format_size(lend_bytes)} each."
     output.print_line(summary, "green")
+    for role, token in ("operator", market.operator_token), ("consumer", market.consumer_token):
+        output.print_line(f"# Console, as the {role}: {market.sign_in_link(token)}")
     output.print_line(f"# Operator token and process ids: {market.description_path}", "dim")
     output.print_line("# Ctrl-C stops it. To use it, paste this into another shell:", "dim")
     output.print_line(f"export MEMTRADE_URL={shlex.quote(market.url)}", "bold")
