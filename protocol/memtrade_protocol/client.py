@@ -1,16 +1,36 @@
 """The broker's API as typed calls."""
 
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
+
+from pydantic import RootModel, model_validator
 
 from memtrade_protocol import models
 from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.http import DEFAULT_TIMEOUT_SECONDS, BrokerHttp
+from memtrade_protocol.models.reports import Order
 from memtrade_protocol.settings import Settings
 
 PAGE_SIZE = 100
+LARGEST_PAGE_SIZE = 1000
+
+
+class _Csv(RootModel[bytes]):
+    """A statement, byte for byte. Its start tells it from a proxy's page."""
+
+    @model_validator(mode="after")
+    def _has_a_heading(self) -> Self:
+        if not self.root.startswith(BOM_UTF8 + b"month,"):
+            raise ValueError("not a statement")
+        return self
+
+    @classmethod
+    def model_validate_json(cls, json_data: str | bytes | bytearray, **_: Any) -> Self:
+        return cls.model_validate(json_data)
 
 
 class BrokerClient:
@@ -106,16 +126,72 @@ class BrokerClient:
         return self._call("POST", _path("accounts", account_id, "payouts"), models.Account, request)
 
     def ledger(
-        self, *, account_id: str | None = None, lease_id: str | None = None
+        self, *, account_id: str | None = None, lease_id: str | None = None, order: Order = "asc"
     ) -> Iterator[models.LedgerEntry]:
         page = models.Page[models.LedgerEntry]
-        return self._list("/ledger", page, account_id=account_id, lease_id=lease_id)
+        return self._list("/ledger", page, account_id=account_id, lease_id=lease_id, order=order)
 
     def events(
-        self, *, lease_id: str | None = None, starting_after: int | None = None
+        self,
+        *,
+        lease_id: str | None = None,
+        types: list[str] | None = None,
+        order: Order = "asc",
+        starting_after: int | None = None,
     ) -> Iterator[models.Event]:
-        page = models.Page[models.Event]
-        return self._list("/events", page, lease_id=lease_id, starting_after=starting_after)
+        query = {"lease_id": lease_id, "type": types, "starting_after": starting_after}
+        return self._list("/events", models.Page[models.Event], order=order, **query)
+
+    # Reports
+
+    def statements(
+        self, month: str | None = None, account_id: str | None = None
+    ) -> models.Statements:
+        """All the pages as one, for a month written `YYYY-MM` or else the present one."""
+        read = partial(self._call, "GET", "/statements", models.Statements, limit=LARGEST_PAGE_SIZE)
+        whole = read(month=month, account_id=account_id)
+        while whole.has_more and whole.data:
+            more = read(month=whole.month, starting_after=whole.data[-1].account_id)
+            whole.data += more.data
+            whole.has_more = more.has_more and bool(more.data)
+        return whole
+
+    def statements_csv(self, month: str | None = None, account_id: str | None = None) -> bytes:
+        """One row for each account."""
+        return self._call("GET", "/statements.csv", _Csv, month=month, account_id=account_id).root
+
+    def lease_statement_csv(self, account_id: str, month: str | None = None) -> bytes:
+        """One row for each lease that the account held or served."""
+        path = _path("accounts", account_id, "statement.csv")
+        return self._call("GET", path, _Csv, month=month).root
+
+    def budget(self, account_id: str) -> models.Budget:
+        return self._call("GET", _path("accounts", account_id, "budget"), models.Budget)
+
+    def set_budget(self, account_id: str, request: models.BudgetUpdate) -> models.Budget:
+        return self._call("PUT", _path("accounts", account_id, "budget"), models.Budget, request)
+
+    def warnings(self) -> list[models.BalanceWarning]:
+        return self._call("GET", "/warnings", models.Page[models.BalanceWarning]).data
+
+    def zones(self) -> list[models.ZoneState]:
+        return self._call("GET", "/zones", models.Page[models.ZoneState]).data
+
+    def market_history(
+        self, zone: str | None = None, last_seconds: float | None = None
+    ) -> models.MarketHistory:
+        """Of the whole market and the last day, unless told otherwise."""
+        path = "/market/history"
+        return self._call("GET", path, models.MarketHistory, zone=zone, last_seconds=last_seconds)
+
+    def memory_history(
+        self, producer_id: str, last_seconds: float | None = None
+    ) -> models.MemoryHistory:
+        path = _path("producers", producer_id, "memory")
+        return self._call("GET", path, models.MemoryHistory, last_seconds=last_seconds)
+
+    def fleet(self) -> models.Fleet:
+        return self._call("GET", "/fleet", models.Fleet)
 
     # Prices
 

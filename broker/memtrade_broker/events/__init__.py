@@ -1,1 +1,1 @@
-"""The log of what happened to leases and producers."""
+"""The log of what happened to leases, producers and accounts."""

@@ -5,14 +5,16 @@ from sqlalchemy import select
 
 from memtrade_broker.accounts import service as accounts
 from memtrade_broker.api.calls import AnyCall, OperatorCall, PathId
-from memtrade_broker.api.paging import DEFAULT_LIMIT, AfterSerial, Limit, page
+from memtrade_broker.api.paging import DEFAULT_LIMIT, AfterSerial, Limit
 from memtrade_broker.clock import to_datetime
 from memtrade_broker.leases import filling
 from memtrade_broker.ledger import service
+from memtrade_broker.ledger.ordering import ordered_page
 from memtrade_broker.market import Transaction
 from memtrade_broker.tables import EntryRow
 from memtrade_protocol.models import Account, LedgerEntry, Page, TransferCreate
 from memtrade_protocol.models.common import Id
+from memtrade_protocol.models.reports import Order
 
 router = APIRouter(tags=["money"])
 
@@ -43,6 +45,7 @@ async def list_entries(
     call: AnyCall,
     account_id: Id | None = None,
     lease_id: Id | None = None,
+    order: Order = "asc",
     starting_after: AfterSerial = None,
     limit: Limit = DEFAULT_LIMIT,
 ) -> Page[LedgerEntry]:
@@ -56,7 +59,7 @@ async def list_entries(
             rows = rows.where(EntryRow.account_id == accounts.find(tx, call.caller, account_id).id)
         if lease_id:
             rows = rows.where(EntryRow.lease_id == lease_id)
-        return page(tx, rows, starting_after, limit, _show)
+        return ordered_page(tx, rows, order, starting_after, limit, _show)
 
     return await call.read(read)
 

@@ -63,6 +63,8 @@ class Meter:
     slabs: tuple[Slab, ...] = ()
     next_slab_id: int = 0
     accrued_units: int = 0
+    delivered_slab_us: int = 0
+    """The time behind what has accrued. It is collected in the same transaction, never stored."""
 
     @property
     def standing(self) -> list[Slab]:
@@ -98,32 +100,39 @@ class Meter:
     def end(self, slab_ids: Iterable[int], time_us: int) -> Self:
         """Remove slabs, billing each until `time_us` or its own earlier end."""
         ending = set(slab_ids)
-        units = sum(self._owed(slab, time_us) for slab in self.slabs if slab.id in ending)
         kept = tuple(slab for slab in self.slabs if slab.id not in ending)
-        return replace(self, slabs=kept, accrued_units=self.accrued_units + units)
+        ended = [slab for slab in self.slabs if slab.id in ending]
+        return replace(self._billed(ended, time_us), slabs=kept)
 
     def accrue(self, through_us: int) -> Self:
         """Bill the running slabs up to a time at which they are known to have been served."""
-        units = sum(self._owed(slab, through_us) for slab in self.slabs)
         slabs = tuple(
             slab._replace(since_us=slab.billable_until(through_us)) if slab.acknowledged else slab
             for slab in self.slabs
         )
         oldest_us = min((slab.since_us for slab in slabs), default=through_us)
         spent_rates = sum(start_us <= oldest_us for start_us, _ in self.rates[1:])
-        return type(self)(
-            self.rates[spent_rates:], slabs, self.next_slab_id, self.accrued_units + units
-        )
+        billed = self._billed(self.slabs, through_us)
+        return replace(billed, rates=self.rates[spent_rates:], slabs=slabs)
 
     def collect(self) -> tuple[Self, int]:
         """Take out the whole nano-dollars that have accrued."""
         due_nanousd, fraction_units = divmod(self.accrued_units, UNITS_PER_NANOUSD)
-        return replace(self, accrued_units=fraction_units), due_nanousd
+        return replace(self, accrued_units=fraction_units, delivered_slab_us=0), due_nanousd
 
     def exposure_units(self, expires_us: int) -> int:
         """The most that is yet to be paid if the term runs out."""
         return self.accrued_units + sum(
             self._units(slab.since_us, slab.earlier_end_us(expires_us)) for slab in self.slabs
+        )
+
+    def _billed(self, slabs: Collection[Slab], time_us: int) -> Self:
+        units = sum(self._owed(slab, time_us) for slab in slabs)
+        slab_us = sum(slab.unbilled_us(time_us) for slab in slabs)
+        return replace(
+            self,
+            accrued_units=self.accrued_units + units,
+            delivered_slab_us=self.delivered_slab_us + slab_us,
         )
 
     def _owed(self, slab: Slab, time_us: int) -> int:
