@@ -32,14 +32,14 @@ def count_revocation(tx: Transaction, lease: LeaseRow, producer: ProducerRow) ->
     add_trade(tx, lease, producer, {"revocations": 1}, {"revocations_caused": 1})
 
 
-def _add(tx: Transaction, table: type[Table], rows: list[dict[str, float | str]]) -> None:
+def _add(tx: Transaction, table: type[Table], rows: list[dict[str, object]]) -> None:
     statement, zeros = _adding(table)
     month = {"month": month_of(tx.now_us)}
     tx.session.connection().execute(statement, [zeros | month | row for row in rows])
 
 
 @functools.cache
-def _adding(table: type[Table]) -> tuple[TextClause, dict[str, float | str]]:
+def _adding(table: type[Table]) -> tuple[TextClause, dict[str, object]]:
     """SQLAlchemy would compile its own upsert afresh each time, under the market's lock."""
     name, columns = table.__tablename__, table.__table__.columns
     keys = [column.name for column in columns if column.primary_key]

@@ -85,6 +85,7 @@ def by_lease(month: str, account_id: str) -> Select[Any]:
 def _figures(month: str) -> list[ColumnElement[Any]]:
     """Sums over rows up to and including the month."""
     is_now = AccountMonthRow.month == month
+    sums: dict[str, ColumnElement[Any]]
     sums = {column.name: func.sum(column).filter(is_now) for column in _AMOUNTS}
     sums |= {"opening_nanousd": func.sum(_GAIN).filter(~is_now), "closing_nanousd": func.sum(_GAIN)}
     return [func.coalesce(amount, 0).label(name) for name, amount in sums.items()]

@@ -1,18 +1,21 @@
 """`memtrade account`."""
 
 from collections.abc import Callable
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from memtrade_cli import output
+from memtrade_cli.commands import account_budget, account_pause, account_statement, account_tokens
+from memtrade_cli.commands.account_arguments import (
+    AccountArgument,
+    find_account,
+)
 from memtrade_cli.connection import connect
 from memtrade_cli.output import ConfigOption, JsonOption, TokenOption, UrlOption
 from memtrade_protocol import models
 from memtrade_protocol.client import BrokerClient
-from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.units import format_usd, parse_usd
 
 OPERATOR_PANEL = "For the operator"
@@ -20,17 +23,9 @@ MONEY_COLUMNS = ("Balance", "Held", "Spent", "Earned")
 
 app = typer.Typer()
 
-AccountArgument = Annotated[str, typer.Argument(metavar="ACCOUNT", help="Its id or its name.")]
 AmountArgument = Annotated[str, typer.Argument(metavar="USD", help="Such as 25 or 12.50.")]
 MemoOption = Annotated[str | None, typer.Option(help="A note for the ledger.")]
 LeaseOption = Annotated[str | None, typer.Option("--lease", metavar="ID", help="Only this lease.")]
-
-
-class Role(StrEnum):
-    enrolment = "enrolment"
-    consumer = "consumer"
-    producer = "producer"
-    operator = "operator"
 
 
 @app.callback(invoke_without_command=True)
@@ -69,7 +64,7 @@ def ledger(
 ) -> None:
     """List every movement of money."""
     with connect(url, token, config) as broker:
-        account_id = _find_account(broker, account) if account else None
+        account_id = find_account(broker, account) if account else None
         entries = list(broker.ledger(account_id=account_id, lease_id=lease_id))
     if as_json:
         output.print_json(entries)
@@ -98,14 +93,18 @@ def ledger(
 def events(
     lease_id: LeaseOption = None,
     after: Annotated[int | None, typer.Option(metavar="ID", help="Only later events.")] = None,
+    types: Annotated[
+        list[str] | None,
+        typer.Option("--type", metavar="TYPE", help="Such as grant.revoked. Repeat it for more."),
+    ] = None,
     as_json: JsonOption = False,
     url: UrlOption = None,
     token: TokenOption = None,
     config: ConfigOption = None,
 ) -> None:
-    """List what has happened to your leases and producers."""
+    """List what has happened to your leases, producers and balance."""
     with connect(url, token, config) as broker:
-        found = list(broker.events(lease_id=lease_id, starting_after=after))
+        found = list(broker.events(lease_id=lease_id, types=types, starting_after=after))
     if as_json:
         output.print_json(found)
         return
@@ -116,7 +115,7 @@ def events(
                 str(event.id),
                 event.created_at,
                 event.type,
-                event.lease_id or event.producer_id,
+                event.lease_id or event.producer_id or event.data.pop("account_id", None),
                 " ".join(f"{name}={value}" for name, value in event.data.items()),
             )
             for event in found
@@ -155,63 +154,6 @@ def list_accounts(
     output.print_table(["Id", "Name", *MONEY_COLUMNS], rows, right=MONEY_COLUMNS)
 
 
-@app.command("token", rich_help_panel=OPERATOR_PANEL)
-def issue_token(
-    account: AccountArgument,
-    role: Annotated[Role, typer.Option(help="What the token may do.")] = Role.consumer,
-    name: Annotated[str | None, typer.Option(help="A label, such as where it is used.")] = None,
-    as_json: JsonOption = False,
-    url: UrlOption = None,
-    token: TokenOption = None,
-    config: ConfigOption = None,
-) -> None:
-    """Issue a token for an account. Its secret is shown only once."""
-    request = models.TokenCreate(role=role.value, name=name)
-    with connect(url, token, config) as broker:
-        issued = broker.create_token(_find_account(broker, account), request)
-    if as_json:
-        output.print_json(issued)
-        return
-    output.print_report({"Token": issued.id, "Account": issued.account_id, "Role": issued.role})
-    print("\nThe broker keeps only a hash, so copy this now:")
-    output.print_line(f"export MEMTRADE_TOKEN={issued.secret}", "bold")
-
-
-@app.command(rich_help_panel=OPERATOR_PANEL)
-def tokens(
-    account: AccountArgument,
-    as_json: JsonOption = False,
-    url: UrlOption = None,
-    token: TokenOption = None,
-    config: ConfigOption = None,
-) -> None:
-    """List an account's tokens, without their secrets."""
-    with connect(url, token, config) as broker:
-        found = list(broker.tokens(_find_account(broker, account)))
-    if as_json:
-        output.print_json(found)
-        return
-    rows = [(each.id, each.role, each.name, each.created_at, each.revoked_at) for each in found]
-    output.print_table(["Id", "Role", "Name", "Issued", "Revoked"], rows, empty="No tokens.")
-
-
-@app.command(rich_help_panel=OPERATOR_PANEL)
-def revoke(
-    token_id: Annotated[str, typer.Argument(metavar="TOKEN_ID", help="As `tokens` lists it.")],
-    as_json: JsonOption = False,
-    url: UrlOption = None,
-    token: TokenOption = None,
-    config: ConfigOption = None,
-) -> None:
-    """Make a token useless from now on."""
-    with connect(url, token, config) as broker:
-        revoked = broker.revoke_token(token_id)
-    if as_json:
-        output.print_json(revoked)
-    else:
-        output.print_line(f"Revoked {revoked.role} token {revoked.id} of {revoked.account_id}.")
-
-
 def _add_transfer_command(
     name: str,
     summary: str,
@@ -229,25 +171,20 @@ def _add_transfer_command(
     ) -> None:
         request = models.TransferCreate(amount_nanousd=parse_usd(amount), memo=memo)
         with connect(url, token, config) as broker:
-            _print_account(record(broker, _find_account(broker, account), request), as_json)
+            _print_account(record(broker, find_account(broker, account), request), as_json)
 
 
 _add_transfer_command("deposit", "Record money that an account paid in.", BrokerClient.deposit)
 _add_transfer_command("payout", "Record money paid out to an account.", BrokerClient.pay_out)
 
-
-def _find_account(broker: BrokerClient, id_or_name: str) -> str:
-    named = []
-    for account in broker.accounts():
-        if account.id == id_or_name:
-            return account.id
-        if account.name == id_or_name:
-            named.append(account.id)
-    if len(named) > 1:
-        raise InvalidInput(f"several accounts are named {id_or_name!r}; use {' or '.join(named)}")
-    if not named:
-        raise InvalidInput(f"there is no account {id_or_name!r}; see `memtrade account list`")
-    return named[0]
+app.command()(account_statement.statement)
+app.command()(account_budget.budget)
+app.command()(account_budget.warnings)
+app.command("token", rich_help_panel=OPERATOR_PANEL)(account_tokens.issue_token)
+app.command(rich_help_panel=OPERATOR_PANEL)(account_tokens.tokens)
+app.command(rich_help_panel=OPERATOR_PANEL)(account_tokens.revoke)
+app.command(rich_help_panel=OPERATOR_PANEL)(account_pause.pause)
+app.command(rich_help_panel=OPERATOR_PANEL)(account_pause.resume)
 
 
 def _money(account: models.Account) -> dict[str, str]:
@@ -264,4 +201,6 @@ def _print_account(account: models.Account, as_json: bool) -> None:
     if as_json:
         output.print_json(account)
     else:
-        output.print_report({"Account": account.id, "Name": account.name, **_money(account)})
+        paused = {"Producers": "paused"} if account.producers_paused else {}
+        fields = {"Account": account.id, "Name": account.name, **_money(account), **paused}
+        output.print_report(fields)

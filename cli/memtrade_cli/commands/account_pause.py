@@ -1,0 +1,52 @@
+"""`memtrade account pause` and `resume`."""
+
+from typing import Annotated
+
+import typer
+
+from memtrade_cli import output
+from memtrade_cli.commands.account_arguments import AccountArgument, find_account
+from memtrade_cli.connection import connect
+from memtrade_cli.output import ConfigOption, JsonOption, TokenOption, UrlOption
+from memtrade_protocol import models
+from memtrade_protocol.units import format_duration, parse_duration
+
+
+def pause(
+    account: AccountArgument,
+    notice: Annotated[
+        str, typer.Option(metavar="DURATION", help="For consumers to move their data away.")
+    ] = "30s",
+    as_json: JsonOption = False,
+    url: UrlOption = None,
+    token: TokenOption = None,
+    config: ConfigOption = None,
+) -> None:
+    """Stop all of an account's producers from lending, even those that join later."""
+    request = models.ProducerDrain(notice_seconds=parse_duration(notice))
+    with connect(url, token, config) as broker:
+        paused = broker.pause_producers(find_account(broker, account), request)
+    if as_json:
+        output.print_json(paused)
+        return
+    output.print_line(
+        f"Paused the producers of {paused.name}. They sell nothing more, and have their memory "
+        f"back within {format_duration(request.notice_seconds)}."
+    )
+    output.print_line(f"To undo it: memtrade account resume {paused.id}", "dim")
+
+
+def resume(
+    account: AccountArgument,
+    as_json: JsonOption = False,
+    url: UrlOption = None,
+    token: TokenOption = None,
+    config: ConfigOption = None,
+) -> None:
+    """Let an account's producers lend again."""
+    with connect(url, token, config) as broker:
+        resumed = broker.resume_producers(find_account(broker, account))
+    if as_json:
+        output.print_json(resumed)
+    else:
+        output.print_line(f"The producers of {resumed.name} sell again from their next heartbeat.")
