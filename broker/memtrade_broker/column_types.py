@@ -34,11 +34,13 @@ class HistoryText(TypeDecorator[SupplyHistory]):
 
     def process_bind_param(self, value: SupplyHistory | None, dialect: Dialect) -> str:
         assert value is not None
-        return json.dumps([value.lows, value.step, value.step_free_mib, value.unseen_free_mib])
+        counts = value.step, value.step_free_mib, value.unseen_free_mib
+        return json.dumps([value.lows, value.ended, counts])
 
     def process_result_value(self, value: Any, dialect: Dialect) -> SupplyHistory:
-        lows, *rest = json.loads(value)
-        return SupplyHistory(tuple(map(tuple, lows)), *rest)
+        lows, ended, (step, step_mib, unseen_mib) = json.loads(value)
+        lows, ended = tuple(map(tuple, lows)), ended and tuple(ended)
+        return SupplyHistory(lows, step, step_mib, unseen_mib, ended)
 
 
 class TrackRecordText(TypeDecorator[TrackRecord]):

@@ -73,7 +73,7 @@ class Database:
             connection.exec_driver_sql(statement)
         except DBAPIError as error:
             connection.close()
-            # It died in the pool, which now drops all of its age. This saves a ping before each use.
+            # It died in the pool, which now drops all as old. This saves a ping before each use.
             if error.connection_invalidated and may_retry:
                 return self._begun(writes, may_retry=False)
             raise

@@ -40,17 +40,25 @@ def free_mib(capacity_bytes: int, owner_bytes: int, headroom_bytes: int) -> int:
 
 
 def observe(tx: Transaction, producer: ProducerRow, beat: Heartbeat) -> None:
-    """Only the first heartbeat of a step touches the long history."""
-    before = producer.history
-    producer.history = before.record(
+    """A step that this ends waits in the producer's row for `save_ended_step`, or the next end."""
+    if producer.history.step != tx.now_us // STEP_US:
+        save_ended_step(tx, producer)
+    producer.history = producer.history.record(
         tx.now_us,
         beat.lendable_slabs,
         free_mib(beat.capacity_bytes, beat.owner_bytes, beat.headroom_bytes),
         to_us(tx.settings.forecast_window),
     )
-    if before.step is not None and before.step != producer.history.step:
-        _close_step(tx, producer, before.step, before.step_free_mib)
     _update_offer(tx, producer)
+
+
+def save_ended_step(tx: Transaction, producer: ProducerRow) -> bool:
+    """Add it to the long history. False if there is none."""
+    if producer.history.ended is None:
+        return False
+    _close_step(tx, producer, *producer.history.ended)
+    producer.history = replace(producer.history, ended=None)
+    return True
 
 
 def has_work(tx: Transaction) -> bool:
@@ -82,6 +90,7 @@ def claim(tx: Transaction, limit: int) -> list[Job]:
 
 def store(tx: Transaction, job: Job, outlook: Outlook) -> None:
     producer = tx.producer(job.producer_id)
+    save_ended_step(tx, producer)
     row = tx.session.get(HistoryRow, job.producer_id, with_for_update=True)
     if row is None:
         return
@@ -123,10 +132,13 @@ def _close_step(tx: Transaction, producer: ProducerRow, step: int, lowest_mib: i
         tx.session.add(row)
     row.free_mib = row.free_mib.append(step, lowest_mib)
     row.extended_us = tx.now_us
-    seen_steps = sum(not math.isnan(mib) for mib in row.free_mib.values())
     needed_steps = min(tx.settings.new_producer_period / STEP_SECONDS, HISTORY_STEPS / 2)
-    if row.due_us is None and seen_steps >= needed_steps:
+    if row.due_us is None and (producer.forecast or _seen_steps(row.free_mib) >= needed_steps):
         row.due_us = tx.now_us
+
+
+def _seen_steps(series: Series) -> int:
+    return sum(not math.isnan(mib) for mib in series.values())
 
 
 def _update_offer(tx: Transaction, producer: ProducerRow) -> None:

@@ -26,6 +26,8 @@ class SupplyHistory:
     """The least that the owner has left free in that step."""
     unseen_free_mib: int = 0
     """The same, since the last step that the forecast saw."""
+    ended: tuple[int, int] | None = None
+    """The last step to end and its least, until the long history has them."""
 
     def record(self, now_us: int, lendable_slabs: int, free_mib: int, window_us: int) -> Self:
         """Add a report and forget what has left the window."""
@@ -34,11 +36,15 @@ class SupplyHistory:
         lows = {at_us: low for at_us, low in self.lows if 0 <= start_us - at_us <= window_us}
         lows[start_us] = min(lows.get(start_us, lendable_slabs), lendable_slabs)
         step = now_us // STEP_US
+        ended = self.ended
+        if self.step is not None and self.step != step:
+            ended = self.step, self.step_free_mib
         return type(self)(
             tuple(sorted(lows.items())),
             step,
             min(self.step_free_mib, free_mib) if step == self.step else free_mib,
             free_mib if self.step is None else min(self.unseen_free_mib, free_mib),
+            ended,
         )
 
     def restarted(self) -> Self:

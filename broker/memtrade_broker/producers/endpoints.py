@@ -1,5 +1,7 @@
 """Routes for producers."""
 
+import asyncio
+from contextlib import suppress
 from functools import partial
 from typing import Annotated
 
@@ -8,10 +10,12 @@ from sqlalchemy import select
 
 from memtrade_broker.api.calls import AfterVersion, PathId, ProducerCall, WaitSeconds
 from memtrade_broker.api.paging import DEFAULT_LIMIT, Limit, page
+from memtrade_broker.errors import NotFound
 from memtrade_broker.forecast import views as forecasts
 from memtrade_broker.market import Transaction
-from memtrade_broker.producers import service
-from memtrade_broker.producers.views import assignments, show
+from memtrade_broker.metrics.requests import LONG_POLL
+from memtrade_broker.producers import assignments, heartbeats, service
+from memtrade_broker.producers.views import show
 from memtrade_broker.tables import ProducerRow
 from memtrade_protocol.models import (
     Assignments,
@@ -67,17 +71,18 @@ async def read_forecast(
 async def send_heartbeat(call: ProducerCall, producer_id: PathId, body: Heartbeat) -> Producer:
     """Safe to repeat as it is, so an Idempotency-Key is ignored."""
 
-    def routine(tx: Transaction) -> Producer | None:
-        producer = service.lock(tx, call.caller, producer_id, own=True)
-        return show(tx, producer) if service.routine_heartbeat(tx, producer, body) else None
-
     def changing_grants(tx: Transaction) -> Producer:
-        producer = tx.producer(producer_id)
+        producer = service.lock(tx, call.caller, producer_id, own=True)
         service.heartbeat(tx, producer, body)
         return show(tx, producer)
 
-    run = call.runner.run
-    return await run("rows", routine) or await run("market", changing_grants)
+    runner, beat = call.runner, heartbeats.Beat(call.caller, producer_id, body)
+    outcome: heartbeats.Outcome = await runner.run_with_others("rows", heartbeats.take_many, beat)
+    if outcome == "passed_over":
+        outcome = await runner.run("rows", partial(heartbeats.take_one, beat=beat))
+    if outcome == "passed_over":
+        raise NotFound("producer", producer_id)
+    return outcome if isinstance(outcome, Producer) else await runner.run("market", changing_grants)
 
 
 @router.get("/{producer_id}/grants")
@@ -88,11 +93,21 @@ async def read_assignments(
     wait_seconds: WaitSeconds = 0,
 ) -> Assignments:
     """Every grant that the producer should be serving."""
+    question = assignments.Question(call.caller, producer_id)
 
-    def read(tx: Transaction) -> Assignments:
-        return assignments(tx, service.find(tx, call.caller, producer_id, own=True))
+    async def read() -> Assignments:
+        return await call.runner.run_with_others("read", assignments.answer, question)
 
-    return await call.poll(producer_id, after_version, wait_seconds, read)
+    if after_version is not None and wait_seconds:
+        # Watching starts before the first read, so that no change falls between the two.
+        with call.runner.market.watchers.watch(producer_id, after_version) as woken:
+            if (found := await read()).version > after_version:
+                return found
+            call.scope[LONG_POLL] = True
+            with suppress(TimeoutError):
+                async with asyncio.timeout(wait_seconds):
+                    await woken.wait()
+    return await read()
 
 
 @router.post("/{producer_id}/drain")

@@ -8,16 +8,22 @@ from memtrade_broker.market import Transaction
 from memtrade_broker.tables import LeaseRow, ProducerRow
 from memtrade_protocol.models import ANY_ZONE, ProducerState
 
+# Placement works availability out afresh, so the index need not follow every slab.
+AVAILABILITY_STEP = 0.05
+
 
 def refresh(producer: ProducerRow) -> None:
     """Work out the indexed offer again. Call it after any change to the row."""
     unsold_slabs = max(producer.sellable_slabs - producer.leased_slabs, 0)
     busy_bandwidth = max(producer.traffic, producer.reserved_bandwidth)
     is_selling = producer.state == "active" and not (producer.is_paused or producer.is_observing)
+    availability = producer.sellable_slabs / max(producer.lendable_slabs, 1)
+    if producer.availability and abs(availability - producer.availability) < AVAILABILITY_STEP:
+        availability = producer.availability
     offer = placement.Offer(
         producer.id,
         free_slabs=unsold_slabs if is_selling else 0,
-        availability=producer.sellable_slabs / max(producer.lendable_slabs, 1),
+        availability=availability,
         spare_bandwidth_bytes_per_second=max(producer.bandwidth - busy_bandwidth, 0),
         cpu_idle=producer.cpu_idle,
         # Rounded, or decay would rewrite two indexes with every heartbeat.

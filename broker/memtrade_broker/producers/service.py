@@ -1,6 +1,8 @@
 """Producers register, heartbeat, drain and leave, or fall silent and are lost."""
 
+from collections.abc import Iterable, Sequence
 from ipaddress import IPv6Address, ip_address
+from typing import Any
 
 from sqlalchemy import delete, func, select
 
@@ -22,15 +24,31 @@ from memtrade_broker.tables import AccountRow, GrantRow, LatencyRow, LeaseRow, P
 from memtrade_protocol import models
 
 SERVING = ("active", "draining")
+# Smaller changes are not stored. They hardly move a ranking, and each would rewrite every index.
+CPU_IDLE_STEP = 0.1
+TRAFFIC_STEP_SHARE = 0.05
+
+GRANT_STATES = select(
+    GrantRow.id,
+    GrantRow.producer_id,
+    GrantRow.meter,
+    LeaseRow.kind,
+    GrantRow.port,
+    GrantRow.tls,
+    GrantRow.certificate,
+).join(LeaseRow)
+
+
+def is_own(caller: Caller, producer_id: str, account_id: str) -> bool:
+    return account_id == caller.account_id and caller.producer_id in (None, producer_id)
 
 
 def find(tx: Transaction, caller: Caller, producer_id: str, *, own: bool = False) -> ProducerRow:
     """With `own`, even an operator finds only its own account's. A machine finds only itself."""
     row = tx.session.get(ProducerRow, producer_id)
-    if (
-        row
-        and caller.producer_id in (None, row.id)
-        and (row.account_id == caller.account_id if own else caller.may_see(row.account_id))
+    if row and (
+        is_own(caller, row.id, row.account_id)
+        or (not own and caller.producer_id is None and caller.may_see(row.account_id))
     ):
         return row
     raise NotFound("producer", producer_id)
@@ -72,13 +90,17 @@ def register(tx: Transaction, caller: Caller, request: models.ProducerRegister) 
     return producer
 
 
-def routine_heartbeat(tx: Transaction, producer: ProducerRow, beat: models.Heartbeat) -> bool:
+def routine_heartbeat(
+    tx: Transaction, producer: ProducerRow, states: Iterable[Sequence[Any]], beat: models.Heartbeat
+) -> bool:
     """Take in a heartbeat without the market's lock. False if it changes grants and so needs it."""
     if producer.state not in SERVING:
         return False
     producer.heard_us = tx.now_us
     version = _version_in_force(producer, beat)
-    if _changed_grants(tx, producer, beat) or fencing.leases_waiting_for(tx, producer, version):
+    if _changed_grants(tx, producer, states, beat):
+        return False
+    if fencing.leases_waiting_for(tx, producer, version):
         return False
     producer.acknowledged_version = max(producer.acknowledged_version, version)
     _record_supply(tx, producer, beat)
@@ -88,9 +110,11 @@ def routine_heartbeat(tx: Transaction, producer: ProducerRow, beat: models.Heart
 def heartbeat(tx: Transaction, producer: ProducerRow, beat: models.Heartbeat) -> None:
     if producer.state == "left":
         raise _has_left(producer)
-    changes = _changed_grants(tx, producer, beat)
+    states = tx.session.execute(GRANT_STATES.where(GrantRow.producer_id == producer.id))
+    changes = _changed_grants(tx, producer, states, beat)
     waiting = _acknowledge(tx, producer, _version_in_force(producer, beat))
     _record_supply(tx, producer, beat)
+    forecasts.save_ended_step(tx, producer)
     for lease, grant in _grants_of(tx, producer):
         if grant.id in changes:
             meter, endpoint = changes[grant.id]
@@ -179,28 +203,22 @@ def _record_supply(tx: Transaction, producer: ProducerRow, beat: models.Heartbea
     producer.is_observing = beat.observing
     producer.floor_nanousd_per_gib_hour = beat.floor_nanousd_per_gib_hour
     producer.lendable_slabs = beat.lendable_slabs
-    producer.cpu_idle = round(beat.cpu_idle, 2)
+    if abs(beat.cpu_idle - producer.cpu_idle) >= CPU_IDLE_STEP:
+        producer.cpu_idle = round(beat.cpu_idle, 2)
     producer.bandwidth = beat.bandwidth_bytes_per_second
-    producer.traffic = beat.traffic_bytes_per_second
+    traffic = beat.traffic_bytes_per_second
+    if not traffic or abs(traffic - producer.traffic) >= TRAFFIC_STEP_SHARE * producer.bandwidth:
+        producer.traffic = traffic
     forecasts.observe(tx, producer, beat)
 
 
 def _changed_grants(
-    tx: Transaction, producer: ProducerRow, beat: models.Heartbeat
+    tx: Transaction, producer: ProducerRow, states: Iterable[Sequence[Any]], beat: models.Heartbeat
 ) -> dict[str, tuple[Meter, Endpoint]]:
     """Slabs and grants that the broker does not know have ended, and stay ended."""
     statuses = {status.grant_id: status for status in beat.grants}
-    rows = select(
-        GrantRow.id,
-        GrantRow.meter,
-        LeaseRow.kind,
-        GrantRow.port,
-        GrantRow.tls,
-        GrantRow.certificate,
-    )
-    rows = rows.join(LeaseRow).where(GrantRow.producer_id == producer.id)
     changed = {}
-    for grant_id, meter, kind, *stored in tx.session.execute(rows):
+    for grant_id, _, meter, kind, *stored in states:
         status = statuses.get(grant_id) or models.GrantStatus(grant_id=grant_id, slab_ids=[])
         endpoint = known = Endpoint._make(stored)
         if kind == "redis" and status.port:

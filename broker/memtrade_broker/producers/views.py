@@ -1,13 +1,10 @@
-"""Producers and their assignments as the API shows them."""
+"""Producers as the API shows them."""
 
-from sqlalchemy import select
-
-from memtrade_broker.clock import seconds_until, to_datetime
+from memtrade_broker.clock import to_datetime
 from memtrade_broker.forecast.service import free_mib
 from memtrade_broker.forecast.views import current_bytes
-from memtrade_broker.leases.views import revocations
 from memtrade_broker.market import Transaction
-from memtrade_broker.tables import GrantRow, LeaseRow, ProducerRow
+from memtrade_broker.tables import ProducerRow
 from memtrade_protocol import models
 from memtrade_protocol.units import MIB
 
@@ -41,26 +38,3 @@ def show(tx: Transaction, producer: ProducerRow) -> models.Producer:
         last_heartbeat_at=to_datetime(heartbeat_us) if heartbeat_us else None,
         created_at=to_datetime(producer.created_us),
     )
-
-
-def assignments(tx: Transaction, producer: ProducerRow) -> models.Assignments:
-    rows = select(
-        GrantRow, LeaseRow.account_id, LeaseRow.expires_us, LeaseRow.kind, LeaseRow.partitions
-    )
-    rows = rows.join(LeaseRow).where(GrantRow.producer_id == producer.id).order_by(GrantRow.id)
-    grants = [
-        models.Assignment(
-            grant_id=grant.id,
-            lease_id=grant.lease_id,
-            account_id=account_id,
-            secret=grant.secret,
-            slab_ids=[slab.id for slab in grant.meter.slabs],
-            revocations=revocations(grant.meter, tx.now_us),
-            expires_in_seconds=seconds_until(expires_us, tx.now_us),
-            bandwidth_bytes_per_second=grant.bandwidth or None,
-            kind=kind,
-            key_prefixes=partitions.prefixes(grant.id) if partitions else None,
-        )
-        for grant, account_id, expires_us, kind, partitions in tx.session.execute(rows)
-    ]
-    return models.Assignments(version=producer.version, state=producer.state, grants=grants)

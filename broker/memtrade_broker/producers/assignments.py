@@ -1,0 +1,89 @@
+"""The grants that producers should be serving, read for many at once: each asks all day."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sqlalchemy import select
+
+from memtrade_broker.accounts.service import Caller, bad_token
+from memtrade_broker.among import Among
+from memtrade_broker.clock import seconds_until
+from memtrade_broker.errors import NotFound, Refusal
+from memtrade_broker.leases.views import revocations
+from memtrade_broker.market import Transaction
+from memtrade_broker.producers.service import is_own
+from memtrade_broker.tables import GrantRow, LeaseRow, ProducerRow, TokenRow
+from memtrade_protocol import models
+
+_LIVE_TOKENS = select(TokenRow.id).where(Among(TokenRow.id), TokenRow.revoked_us.is_(None))
+_PRODUCERS = select(
+    ProducerRow.id,
+    ProducerRow.account_id,
+    ProducerRow.version,
+    ProducerRow.state,
+    ProducerRow.leased_slabs,
+).where(Among(ProducerRow.id))
+_GRANTS = (
+    select(
+        GrantRow.id,
+        GrantRow.lease_id,
+        GrantRow.producer_id,
+        GrantRow.secret,
+        GrantRow.meter,
+        GrantRow.bandwidth,
+        LeaseRow.account_id,
+        LeaseRow.expires_us,
+        LeaseRow.kind,
+        LeaseRow.partitions,
+    )
+    .join(LeaseRow)
+    .where(Among(GrantRow.producer_id))
+    .order_by(GrantRow.id)
+)
+
+
+class Question(NamedTuple):
+    caller: Caller
+    producer_id: str
+
+
+def answer(tx: Transaction, questions: Sequence[Question]) -> list[models.Assignments | Refusal]:
+    """Each token is checked again, since it may have been revoked during a long poll."""
+    token_ids = [question.caller.token_id for question in questions]
+    live_token_ids = set(tx.connection.scalars(_LIVE_TOKENS, {"among": token_ids}))
+    rows = tx.connection.execute(_PRODUCERS, {"among": [it.producer_id for it in questions]})
+    producers = {row.id: row for row in rows.all()}
+    grants = _grants(tx, [row.id for row in producers.values() if row.leased_slabs])
+    answers: list[models.Assignments | Refusal] = []
+    for caller, producer_id in questions:
+        row = producers.get(producer_id)
+        if caller.token_id not in live_token_ids:
+            answers.append(bad_token())
+        elif row is None or not is_own(caller, row.id, row.account_id):
+            answers.append(NotFound("producer", producer_id))
+        else:
+            answers.append(
+                models.Assignments(version=row.version, state=row.state, grants=grants[row.id])
+            )
+    return answers
+
+
+def _grants(tx: Transaction, producer_ids: list[str]) -> defaultdict[str, list[models.Assignment]]:
+    by_producer = defaultdict(list)
+    for row in tx.connection.execute(_GRANTS, {"among": producer_ids}) if producer_ids else ():
+        by_producer[row.producer_id].append(
+            models.Assignment(
+                grant_id=row.id,
+                lease_id=row.lease_id,
+                account_id=row.account_id,
+                secret=row.secret,
+                slab_ids=[slab.id for slab in row.meter.slabs],
+                revocations=revocations(row.meter, tx.now_us),
+                expires_in_seconds=seconds_until(row.expires_us, tx.now_us),
+                bandwidth_bytes_per_second=row.bandwidth or None,
+                kind=row.kind,
+                key_prefixes=row.partitions.prefixes(row.id) if row.partitions else None,
+            )
+        )
+    return by_producer
