@@ -9,6 +9,7 @@ from fastapi import FastAPI
 
 from memtrade_broker.accounts import endpoints as accounts
 from memtrade_broker.api import problems
+from memtrade_broker.api.admission import Admission
 from memtrade_broker.api.runner import Runner
 from memtrade_broker.audit import endpoints as audit
 from memtrade_broker.console import site as console
@@ -16,15 +17,17 @@ from memtrade_broker.events import endpoints as events
 from memtrade_broker.leases import endpoints as leases
 from memtrade_broker.ledger import endpoints as ledger
 from memtrade_broker.market import Market
+from memtrade_broker.metrics import endpoints as metrics
 from memtrade_broker.pricing import endpoints as pricing
 from memtrade_broker.producers import endpoints as producers
 from memtrade_broker.producers import pausing
 from memtrade_broker.reports import endpoints as reports
 from memtrade_broker.tables import MarketRow
+from memtrade_broker.tls import Certificate
 from memtrade_protocol.models import Problem
 
 
-def create_app(market: Market) -> FastAPI:
+def create_app(market: Market, certificate: Certificate | None = None) -> FastAPI:
     runner = Runner(market)
 
     @asynccontextmanager
@@ -43,6 +46,7 @@ def create_app(market: Market) -> FastAPI:
     )
     app.state.runner = runner
     problems.install(app)
+    app.add_middleware(Admission)
     problem = {"content": {"application/problem+json": {"schema": Problem.model_json_schema()}}}
     failures: dict[int | str, dict[str, Any]] = {"4XX": problem, "5XX": problem}
     for noun in (leases, pricing, producers, pausing, accounts, ledger, events, reports, audit):
@@ -59,5 +63,6 @@ def create_app(market: Market) -> FastAPI:
         await app.state.runner.run("read", lambda tx: tx.session.get_one(MarketRow, 1).revision)
         return {"status": "ok"}
 
+    metrics.install(app, certificate)
     console.install(app)
     return app

@@ -1,5 +1,7 @@
 """Refusals. Raising one rolls back its transaction and becomes an RFC 9457 reply."""
 
+import math
+
 
 class Refusal(Exception):
     status = 400
@@ -38,6 +40,14 @@ class Conflict(Refusal):
 
 class Invalid(Refusal):
     status = 422
+
+
+class TooManyRequests(Refusal):
+    status = 429
+
+    def __init__(self, cause: str, wait_seconds: float) -> None:
+        self.retry_seconds = math.ceil(wait_seconds)
+        super().__init__("rate_limited", f"{cause}; try again in {self.retry_seconds} s")
 
 
 class Unavailable(Refusal):

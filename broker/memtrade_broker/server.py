@@ -5,35 +5,53 @@ import resource
 import signal
 import socket
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
+from functools import partial
 
 import uvicorn
+from sqlalchemy import event
+from sqlalchemy.engine import ExceptionContext
 
 from memtrade_broker import jobs
 from memtrade_broker.app import create_app
+from memtrade_broker.audit import service as audit
+from memtrade_broker.background import repeating
 from memtrade_broker.market import Market
 from memtrade_broker.migrations import migrate
 from memtrade_broker.pricing.pricer import Pricer
 from memtrade_broker.settings import BrokerSettings, split_host_port
+from memtrade_broker.tls import CHECK_SECONDS, Certificate
+from memtrade_protocol import logs
 from memtrade_protocol.errors import MemtradeError
+from memtrade_protocol.http import is_loopback
 
 SHUTDOWN_SECONDS = 5
 # Longer than the usual load balancer's 60 s, so that it is the one to close an idle connection.
 KEEP_ALIVE_SECONDS = 75
 
+log = logging.getLogger(__name__)
+
 
 class Server(uvicorn.Server):
-    def __init__(self, market: Market, on_ready: Callable[[], None]) -> None:
+    def __init__(
+        self, market: Market, on_ready: Callable[[], None], certificate: Certificate | None = None
+    ) -> None:
+        proxies = [str(network) for network in market.settings.trusted_proxies]
         config = uvicorn.Config(
-            create_app(market),
+            create_app(market, certificate),
             log_config=None,
             log_level="warning",
             access_log=False,
             server_header=False,
             ws="none",
+            proxy_headers=bool(proxies),
+            forwarded_allow_ips=proxies,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=SHUTDOWN_SECONDS,
         )
+        if certificate:
+            config.load()
+            config.ssl = certificate.context
         super().__init__(config)
         self._market = market
         self._on_ready = on_ready
@@ -49,21 +67,43 @@ class Server(uvicorn.Server):
 
 def serve(settings: BrokerSettings, on_ready: Callable[[str], None]) -> None:
     """Serve until SIGTERM or SIGINT. `on_ready` gets the URL once requests are answered."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logs.configure(settings.log_format)
     logging.getLogger("memtrade_broker").setLevel(logging.INFO)
     _allow_many_connections()
+    chain = settings.tls_certificate
+    certificate = Certificate(chain, settings.tls_key) if chain else None
     with _listen(settings.listen) as listener, closing(Market(settings)) as market:
+        event.listen(market.database.engine, "handle_error", _hide_row_values)
         pricer = Pricer(market)
         migrate(market.database, only_if_empty=True)
         host, port = listener.getsockname()[:2]
-        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        server = Server(market, lambda: on_ready(url))
+        scheme = "https" if certificate else "http"
+        url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+        server = Server(market, lambda: on_ready(url), certificate)
         # uvicorn raises the signal again once it has stopped, which would skip our own clean-up.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, server.handle_exit)
-        logging.getLogger(__name__).info("using the database %s", market.database.name)
-        with market.database.explaining_failure(), jobs.running(market, pricer):
+        log.info("using the database %s", market.database.name)
+        if not (certificate or settings.trusted_proxies or is_loopback(host)):
+            log.warning(
+                "tokens cross the network in the clear; set tls_certificate and tls_key, "
+                "or trusted_proxies if a proxy in front serves HTTPS"
+            )
+        with ExitStack() as stack:
+            stack.enter_context(market.database.explaining_failure())
+            stack.enter_context(jobs.running(market, pricer))
+            prune = partial(audit.prune, market)
+            stack.enter_context(repeating("the audit log", prune, audit.PRUNE_SECONDS))
+            if certificate:
+                stack.enter_context(repeating("the certificate", certificate.renew, CHECK_SECONDS))
             server.run([listener])
+
+
+def _hide_row_values(failure: ExceptionContext) -> None:
+    """After its first line, PostgreSQL's error quotes the row, which may hold a grant's secret."""
+    for error in (failure.original_exception, failure.sqlalchemy_exception):
+        if error and error.args and isinstance(error.args[0], str):
+            error.args = (error.args[0].partition("\n")[0], *error.args[1:])
 
 
 def _listen(address: str) -> socket.socket:

@@ -1,17 +1,18 @@
 """The broker's settings. docs/operating.md gives the reason for each default."""
 
 import os
+import re
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
 from pydantic_settings import NoDecode
 
 from memtrade_protocol.models import ANY_ZONE
 from memtrade_protocol.models.common import MAX_TERM_SECONDS, Zone
 from memtrade_protocol.settings import Settings
-from memtrade_protocol.units import Duration, Share, Usd, format_usd
+from memtrade_protocol.units import Duration, Share, Size, Usd, format_usd
 
 PRIVATE_NETWORKS = "127.0.0.0/8 10.0.0.0/8 172.16.0.0/12 192.168.0.0/16 100.64.0.0/10 ::1 fc00::/7"
 # A quarter of it, where prices start, is small beside renting a machine for its memory.
@@ -19,6 +20,8 @@ DEFAULT_SPOT_NANOUSD = 1_600_000
 SPOT_PER_PRICE = 4
 MAX_PRICE_NANOUSD = 10**12
 MAX_SPOT_NANOUSD = SPOT_PER_PRICE * MAX_PRICE_NANOUSD
+# Holds the heartbeat of a machine that lends a TiB, each slab under notice in a grant of its own.
+MAX_BODY_BYTES = 8 << 20
 
 
 def _parse_list(value: Any) -> list[Any]:
@@ -58,6 +61,15 @@ class BrokerSettings(Settings):
     zones: Zones = Field(default_factory=list)
     allowed_networks: Networks = _parse_networks(PRIVATE_NETWORKS)
 
+    tls_certificate: Path | None = None
+    tls_key: Path | None = None
+    trusted_proxies: Networks = Field(default_factory=list)
+    rate_limit: float = Field(200, ge=0, le=10**9)
+    """Requests a second for each token. Zero lifts the limit."""
+    rate_burst: int = Field(10_000, ge=1, le=10**9)
+    max_body_size: Annotated[Size, Field(ge=64 << 10, le=1 << 30)] = MAX_BODY_BYTES
+    metrics_token: SecretStr | None = None
+
     spot: str | None = None
     policy: str | None = None
     price: Annotated[Usd, Field(le=MAX_PRICE_NANOUSD)] | None = None
@@ -80,6 +92,7 @@ class BrokerSettings(Settings):
 
     sample_interval: Period = 300
     event_retention: Annotated[Duration, Field(ge=1, le=10**9)] = 30 * 86_400
+    audit_retention: Annotated[Duration, Field(ge=1, le=10**9)] = 400 * 86_400
 
     @property
     def configured_zone(self) -> str | None:
@@ -122,8 +135,25 @@ class BrokerSettings(Settings):
         split_host_port(listen)
         return listen
 
+    @field_validator("tls_certificate", "tls_key", mode="before")
+    @classmethod
+    def _names_a_file(cls, path: object) -> object:
+        """Otherwise the key would be quoted as the name of a missing file."""
+        if "-----BEGIN" in str(path):
+            raise ValueError("give the path of a file, and not what is in it")
+        return path or None
+
+    @field_validator("metrics_token")
+    @classmethod
+    def _is_hard_to_guess(cls, token: SecretStr | None) -> SecretStr | None:
+        if token and not re.fullmatch(r"[!-~]{32,}", token.get_secret_value()):
+            raise ValueError("use 32 or more ASCII characters, as from `openssl rand -hex 32`")
+        return token
+
     @model_validator(mode="after")
     def _agree(self) -> Self:
+        if self.tls_key and not self.tls_certificate:
+            raise ValueError("tls_key needs tls_certificate; set both, or neither")
         if self.heartbeat_timeout < 2 * self.heartbeat_interval:
             raise ValueError("heartbeat_timeout must be at least twice heartbeat_interval")
         if self.price is not None and self.policy:

@@ -7,6 +7,7 @@ from sqlalchemy import select
 
 from memtrade_broker.accounts import service
 from memtrade_broker.api.calls import AnyCall, Call, EnrolmentCall, OperatorCall, PathId, SignedCall
+from memtrade_broker.api.gate import gate_of
 from memtrade_broker.api.paging import DEFAULT_LIMIT, Limit, page
 from memtrade_broker.market import Transaction
 from memtrade_broker.tables import AccountRow, TokenRow
@@ -99,6 +100,8 @@ async def list_tokens(
 @router.delete("/tokens/{token_id}")
 async def revoke_token(call: SignedCall, token_id: PathId) -> Token:
     """An operator may revoke any token, and any token itself."""
-    return await call.write(
+    revoked = await call.write(
         Token, None, lambda tx: service.show_token(service.revoke_token(tx, call.caller, token_id))
     )
+    gate_of(call.runner).tokens.distrust()
+    return revoked

@@ -6,8 +6,9 @@ import re
 import secrets
 from dataclasses import dataclass, field
 
-from sqlalchemy import select
+from sqlalchemy import bindparam, select
 
+from memtrade_broker.audit import service as audit
 from memtrade_broker.clock import to_datetime
 from memtrade_broker.errors import NotFound, Unauthenticated
 from memtrade_broker.market import Transaction
@@ -17,6 +18,10 @@ from memtrade_protocol.errors import MemtradeError
 
 SECRET_PREFIX = "mt_"
 SECRET_FORM = re.compile(SECRET_PREFIX + "[0-9a-fA-F]{64}")
+
+_LIVE_TOKEN = select(TokenRow.id).where(
+    TokenRow.id == bindparam("token_id"), TokenRow.revoked_us.is_(None)
+)
 
 
 @dataclass(frozen=True)
@@ -32,13 +37,16 @@ class Caller:
         return self.role == "operator" or account_id == self.account_id
 
 
-def authenticate(tx: Transaction, secret: str) -> Caller:
-    token = tx.session.scalar(select(TokenRow).where(TokenRow.secret_hash == _hash(secret)))
-    if token is None or token.revoked_us is not None:
-        raise Unauthenticated(
-            "bad_token", "the token is unknown or revoked; ask the market's operator for one"
-        )
-    return Caller(token.id, token.account_id, token.role, secret, token.producer_id)
+def bad_token() -> Unauthenticated:
+    return Unauthenticated(
+        "bad_token", "the token is unknown or revoked; ask the market's operator for one"
+    )
+
+
+def confirm(tx: Transaction, caller: Caller) -> None:
+    """The token may have been revoked since the request was let in, or on another replica."""
+    if tx.connection.scalar(_LIVE_TOKEN, {"token_id": caller.token_id}) is None:
+        raise bad_token()
 
 
 def create(tx: Transaction, name: str) -> AccountRow:
@@ -69,7 +77,7 @@ def issue_token(
         role=role,
         name=name,
         producer_id=new_id("prod") if role == "machine" else None,
-        secret_hash=_hash(secret),
+        secret_hash=hash_secret(secret),
         created_us=tx.now_us,
     )
     tx.session.add(token)
@@ -92,10 +100,11 @@ def install_operator_token(tx: Transaction, secret: str) -> tuple[TokenRow, bool
 
     Needs the market's lock, which lets any number of replicas do this at once.
     """
-    token = tx.session.scalar(select(TokenRow).where(TokenRow.secret_hash == _hash(secret)))
+    token = tx.session.scalar(select(TokenRow).where(TokenRow.secret_hash == hash_secret(secret)))
     if token is None:
         account_id = _operator_account_id(tx) or create(tx, "operator").id
         token = issue_token(tx, account_id, "operator", "broker init", secret)
+        audit.record(tx, audit.Attempt("broker_init"), token.id, {"role": "operator"})
         return token, True
     if token.role != "operator":
         raise MemtradeError(f"that is already the secret of a {token.role} token; make a new one")
@@ -142,6 +151,6 @@ def show_token(token: TokenRow) -> models.Token:
     )
 
 
-def _hash(secret: str) -> str:
+def hash_secret(secret: str) -> str:
     # Secrets are 256 random bits, so a slow hash would add nothing.
     return hashlib.sha256(secret.encode()).hexdigest()

@@ -2,19 +2,25 @@
 
 import asyncio
 import hashlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, TypeVar, get_args
 
 from fastapi import Depends, Header, Path, Query, Request
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from fastapi.security import HTTPBearer
 from pydantic import BaseModel
+from starlette.types import Scope
 
-from memtrade_broker.accounts.service import Caller, authenticate
+from memtrade_broker.accounts.service import Caller, confirm
+from memtrade_broker.api.admission import CALLER
+from memtrade_broker.api.gate import address_of, gate_of
+from memtrade_broker.api.problems import DATABASE_ERRORS
 from memtrade_broker.api.runner import Runner
-from memtrade_broker.errors import Forbidden, Invalid, Unauthenticated
+from memtrade_broker.audit import service as audit
+from memtrade_broker.errors import Forbidden, Invalid, Refusal, Unauthenticated
 from memtrade_broker.market import Transaction
+from memtrade_broker.metrics.requests import LONG_POLL
 from memtrade_broker.tables import ReplyRow
 from memtrade_protocol import models
 from memtrade_protocol.models.common import MAX_WAIT_SECONDS, Id
@@ -35,8 +41,9 @@ WaitSeconds = Annotated[float, Query(ge=0, le=MAX_WAIT_SECONDS, description="For
 class Call:
     runner: Runner
     caller: Caller
-    route: str
+    scope: Scope = field(repr=False)
     idempotency_key: str | None
+    is_operator_route: bool
 
     async def read(self, work: Callable[[Transaction], Reply]) -> Reply:
         return await self.runner.run("read", work)
@@ -44,11 +51,49 @@ class Call:
     async def write(
         self, reply: type[Reply], body: BaseModel | None, work: Callable[[Transaction], Reply]
     ) -> Reply:
-        """Do the work once for each Idempotency-Key. A refusal does not use up the key."""
+        """Do the work and audit it, in one transaction."""
+
+        def audited(tx: Transaction) -> Reply:
+            result = work(tx)
+            audit.record_reply(tx, self._attempt(), body, result)
+            return result
+
+        once = self._once(reply, body, audited)
+
+        def confirmed(tx: Transaction) -> Reply:
+            confirm(tx, self.caller)
+            return once(tx)
+
+        try:
+            return await self.runner.run("market", confirmed)
+        except Refusal as refusal:
+            await self.audit_refusal(refusal, body)
+            raise
+
+    async def audit_refusal(self, refusal: Refusal, body: BaseModel | None = None) -> None:
+        if not self.is_operator_route or refusal.status >= 500:
+            return
+        if gate_of(self.runner).audited_refusals.allow(self.caller.token_id):
+            # The caller should still hear why it was refused.
+            with suppress(Refusal, *DATABASE_ERRORS):
+                await self.runner.run(
+                    "market",
+                    lambda tx: audit.record_refusal(tx, self._attempt(), body, refusal.code),
+                )
+
+    def _attempt(self) -> audit.Attempt:
+        action, path_ids = self.scope["route"].name, self.scope["path_params"]
+        return audit.Attempt(action, self.caller.token_id, address_of(self.scope), path_ids)
+
+    def _once(
+        self, reply: type[Reply], body: BaseModel | None, work: Callable[[Transaction], Reply]
+    ) -> Callable[[Transaction], Reply]:
+        """The work, done once for each Idempotency-Key. A refusal does not use up the key."""
         key, token_id = self.idempotency_key, self.caller.token_id
         if key is None:
-            return await self.runner.run("market", work)
-        request = f"{self.route} {body.model_dump_json() if body else ''}"
+            return work
+        route = f"{self.scope['method']} {self.scope['path']}"
+        request = f"{route} {body.model_dump_json() if body else ''}"
         request_hash = hashlib.sha256(request.encode()).hexdigest()
 
         def once(tx: Transaction) -> Reply:
@@ -63,7 +108,7 @@ class Call:
             tx.session.add(row)
             return result
 
-        return await self.runner.run("market", once)
+        return once
 
     async def poll(
         self,
@@ -79,44 +124,50 @@ class Call:
             found = await self.read(work)
             if found.version > after_version:
                 return found
+            self.scope[LONG_POLL] = True
             with suppress(TimeoutError):
                 await asyncio.wait_for(woken.wait(), wait_seconds)
 
         def again(tx: Transaction) -> Versioned:
-            authenticate(tx, self.caller.secret)  # It may have been revoked meanwhile.
+            confirm(tx, self.caller)
             return work(tx)
 
         return await self.read(again)
 
 
-_bearer = HTTPBearer(auto_error=False)
+class _Allowing(HTTPBearer):
+    """Admission has checked the token. The base class only tells OpenAPI of it."""
 
+    def __init__(self, *roles: models.Role) -> None:
+        super().__init__(scheme_name="HTTPBearer")
+        self._roles = roles
 
-def _allowing(*roles: models.Role) -> Callable[..., Awaitable[Call]]:
-    async def call(
+    async def __call__(  # type: ignore[override]
+        self,
         request: Request,
-        bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)],
         idempotency_key: Annotated[
             str | None,
             Header(pattern=r"^[ -~]{1,255}$", description="Makes a write safe to retry for a day."),
         ] = None,
     ) -> Call:
-        if bearer is None:
+        scope, roles = request.scope, self._roles
+        caller: Caller | None = scope.get(CALLER)
+        if caller is None:
             raise Unauthenticated("no_token", "send a token as `Authorization: Bearer TOKEN`")
         runner: Runner = request.app.state.runner
-        caller = await runner.run("read", lambda tx: authenticate(tx, bearer.credentials))
+        call = Call(runner, caller, scope, idempotency_key, roles == ("operator",))
         if caller.role not in roles:
             detail = f"the {caller.role} role cannot do this; use the {roles[0]} role's token"
-            raise Forbidden("wrong_role", detail)
-        return Call(runner, caller, f"{request.method} {request.scope['path']}", idempotency_key)
+            refusal = Forbidden("wrong_role", detail)
+            await call.audit_refusal(refusal)
+            raise refusal
+        return call
 
-    return call
 
-
-AnyCall = Annotated[Call, Depends(_allowing("consumer", "producer", "operator"))]
-ConsumerCall = Annotated[Call, Depends(_allowing("consumer", "operator"))]
-ProducerCall = Annotated[Call, Depends(_allowing("producer", "machine", "operator"))]
-EnrolmentCall = Annotated[Call, Depends(_allowing("enrolment"))]
-SignedCall = Annotated[Call, Depends(_allowing(*get_args(models.Role)))]
+AnyCall = Annotated[Call, Depends(_Allowing("consumer", "producer", "operator"))]
+ConsumerCall = Annotated[Call, Depends(_Allowing("consumer", "operator"))]
+ProducerCall = Annotated[Call, Depends(_Allowing("producer", "machine", "operator"))]
+EnrolmentCall = Annotated[Call, Depends(_Allowing("enrolment"))]
+SignedCall = Annotated[Call, Depends(_Allowing(*get_args(models.Role)))]
 """Also for machines and enrolment tokens, which may not see their account."""
-OperatorCall = Annotated[Call, Depends(_allowing("operator"))]
+OperatorCall = Annotated[Call, Depends(_Allowing("operator"))]

@@ -9,28 +9,41 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from sqlalchemy import exc
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from memtrade_broker.database import first_line
-from memtrade_broker.errors import Refusal
+from memtrade_broker.errors import Refusal, TooManyRequests
+from memtrade_broker.settings import MAX_BODY_BYTES as MAX_BODY_BYTES
 from memtrade_protocol.models import Problem
 
-MAX_BODY_BYTES = 8 << 20
+DATABASE_ERRORS = (exc.OperationalError, exc.InterfaceError, exc.TimeoutError)
 MAX_FAULTS_NAMED = 5
 
 log = logging.getLogger(__name__)
 
 _HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+_CODES_BY_STATUS = {404: "not_found", 405: "method_not_allowed", 408: "too_slow", 413: "too_large"}
 
 
 def install(app: FastAPI) -> None:
-    app.add_middleware(_BoundedBody)
-    app.exception_handler(Refusal)(_refused)
+    for error in (Refusal, HTTPException, *DATABASE_ERRORS):
+        app.exception_handler(error)(_expected)
     app.exception_handler(RequestValidationError)(_invalid)
-    app.exception_handler(HTTPException)(_unroutable)
-    for error in (exc.OperationalError, exc.InterfaceError, exc.TimeoutError):
-        app.exception_handler(error)(_database_down)
     app.exception_handler(Exception)(_broken)
+
+
+def reply_to(error: Exception) -> Response:
+    """For a refusal, an HTTPException or one of DATABASE_ERRORS."""
+    if isinstance(error, TooManyRequests):
+        headers = {"Retry-After": str(error.retry_seconds)}
+        return _problem(error.status, error.code, error.detail, headers=headers)
+    if isinstance(error, Refusal):
+        return _problem(error.status, error.code, error.detail, error.constraint)
+    if isinstance(error, HTTPException):
+        code = _CODES_BY_STATUS.get(error.status_code, "invalid_request")
+        hint = "" if error.status_code in (408, 413) else "; /openapi.json describes the API"
+        return _problem(error.status_code, code, f"{error.detail}{hint}", headers=error.headers)
+    log.warning("a request cannot use the database: %s", first_line(error))
+    return _problem(503, "database_unavailable", "the broker cannot use its database; try again")
 
 
 def _problem(
@@ -46,8 +59,8 @@ def _problem(
     return Response(json.dumps(problem.model_dump()), status, headers, "application/problem+json")
 
 
-async def _refused(_: Request, error: Refusal) -> Response:
-    return _problem(error.status, error.code, error.detail, error.constraint)
+async def _expected(_: Request, error: Exception) -> Response:
+    return reply_to(error)
 
 
 async def _invalid(_: Request, error: RequestValidationError) -> Response:
@@ -66,34 +79,5 @@ async def _invalid(_: Request, error: RequestValidationError) -> Response:
     return _problem(422, "invalid_request", "; ".join(faults))
 
 
-async def _unroutable(_: Request, error: HTTPException) -> Response:
-    code = {404: "not_found", 405: "method_not_allowed", 413: "too_large"}.get(error.status_code)
-    detail = f"{error.detail}; /openapi.json describes the API"
-    return _problem(error.status_code, code or "invalid_request", detail, headers=error.headers)
-
-
-async def _database_down(_: Request, error: Exception) -> Response:
-    log.warning("a request cannot use the database: %s", first_line(error))
-    return _problem(503, "database_unavailable", "the broker cannot use its database; try again")
-
-
 async def _broken(_: Request, error: Exception) -> Response:
     return _problem(500, "internal_error", "the broker failed; its log has the cause")
-
-
-class _BoundedBody:
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        received_bytes = 0
-
-        async def bounded() -> Message:
-            nonlocal received_bytes
-            message = await receive()
-            received_bytes += len(message.get("body", b""))
-            if received_bytes > MAX_BODY_BYTES:
-                raise HTTPException(413, f"the body is over {MAX_BODY_BYTES >> 20} MiB")
-            return message
-
-        await self._app(scope, bounded, send)

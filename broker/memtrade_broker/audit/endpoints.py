@@ -1,5 +1,73 @@
-"""Routes for audit."""
+"""The route that reads the audit log."""
 
-from fastapi import APIRouter
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+from sqlalchemy import select
+
+from memtrade_broker.api.calls import OperatorCall
+from memtrade_broker.api.paging import DEFAULT_LIMIT, AfterSerial, Limit
+from memtrade_broker.audit.tables import AuditRow
+from memtrade_broker.clock import to_datetime, to_us
+from memtrade_broker.market import Transaction
+from memtrade_broker.tables import AccountRow, TokenRow
+from memtrade_protocol.models import Page
+from memtrade_protocol.models.audit import AuditEntry, AuditOutcome
+from memtrade_protocol.models.common import Id
+from memtrade_protocol.models.reports import Order
 
 router = APIRouter(tags=["audit"])
+
+_ENTRIES = (
+    select(
+        *AuditRow.__table__.columns,
+        TokenRow.name.label("token_name"),
+        TokenRow.role,
+        TokenRow.account_id,
+        AccountRow.name.label("account_name"),
+    )
+    .outerjoin(TokenRow, TokenRow.id == AuditRow.token_id)
+    .outerjoin(AccountRow, AccountRow.id == TokenRow.account_id)
+)
+
+
+@router.get("/audit")
+async def list_audit_entries(
+    call: OperatorCall,
+    token_id: Annotated[Id | None, Query(description="Done with this token.")] = None,
+    account_id: Annotated[Id | None, Query(description="Done with a token of this one.")] = None,
+    subject_id: Annotated[Id | None, Query(description="Done to this.")] = None,
+    action: Id | None = None,
+    outcome: AuditOutcome | None = None,
+    last_seconds: Annotated[float | None, Query(gt=0, le=10**9)] = None,
+    order: Order = "desc",
+    starting_after: AfterSerial = None,
+    limit: Limit = DEFAULT_LIMIT,
+) -> Page[AuditEntry]:
+    """Newest first. To follow the log, ask for `order=asc` after the last id that you saw."""
+    newest_first = order == "desc"
+    rows = _ENTRIES.order_by(AuditRow.id.desc() if newest_first else AuditRow.id).limit(limit + 1)
+    for column, wanted in (
+        (AuditRow.token_id, token_id),
+        (TokenRow.account_id, account_id),
+        (AuditRow.subject_id, subject_id),
+        (AuditRow.action, action),
+        (AuditRow.outcome, outcome),
+    ):
+        if wanted:
+            rows = rows.where(column == wanted)
+    if starting_after is not None:
+        rows = rows.where(
+            AuditRow.id < starting_after if newest_first else AuditRow.id > starting_after
+        )
+
+    def read(tx: Transaction) -> Page[AuditEntry]:
+        since_us = tx.now_us - to_us(last_seconds) if last_seconds else 0
+        found = tx.session.execute(rows.where(AuditRow.created_us >= since_us)).mappings().all()
+        entries = [
+            AuditEntry.model_validate({**row, "created_at": to_datetime(row["created_us"])})
+            for row in found[:limit]
+        ]
+        return Page(data=entries, has_more=len(found) > limit)
+
+    return await call.read(read)

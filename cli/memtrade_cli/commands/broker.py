@@ -2,11 +2,12 @@
 
 import sys
 from contextlib import closing, nullcontext
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from memtrade_cli.commands import broker_backup
+from memtrade_cli.commands import broker_audit, broker_backup
 from memtrade_cli.extras import needs_extra
 from memtrade_cli.output import ConfigOption, JsonOption, print_json, print_line
 from memtrade_protocol.errors import InvalidInput
@@ -15,6 +16,7 @@ from memtrade_protocol.text import decode_text
 MAX_SECRET_FILE_BYTES = 4096
 
 app = typer.Typer(no_args_is_help=True)
+app.add_typer(broker_audit.app)
 app.add_typer(broker_backup.app)
 
 DatabaseOption = Annotated[
@@ -60,6 +62,25 @@ def serve(
     zone: Annotated[
         str | None, typer.Option(metavar="NAME", help="The zone of producers that name none.")
     ] = None,
+    tls_certificate: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Serve HTTPS with this PEM chain, reread if renewed."),
+    ] = None,
+    tls_key: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Its private key, unless that is in the same file."),
+    ] = None,
+    trusted_proxies: Annotated[
+        str | None,
+        typer.Option(metavar="NETWORKS", help="Believe X-Forwarded-For from these. Default: none."),
+    ] = None,
+    rate_limit: Annotated[
+        float | None,
+        typer.Option(metavar="N", help="Requests a second per token; 0 is no limit. Default: 200."),
+    ] = None,
+    log_format: Annotated[
+        str | None, typer.Option(metavar="FORMAT", help="text or json. Default: text.")
+    ] = None,
     config: ConfigOption = None,
 ) -> None:
     """Serve the API until interrupted. docs/operating.md lists every setting."""
@@ -77,6 +98,11 @@ def serve(
         risk=risk,
         commission=commission,
         zone=zone,
+        tls_certificate=tls_certificate,
+        tls_key=tls_key,
+        trusted_proxies=trusted_proxies,
+        rate_limit=rate_limit,
+        log_format=log_format,
     )
     server.serve(settings, lambda url: print(f"listening on {url}", flush=True))
 
@@ -106,7 +132,7 @@ def init(
         from memtrade_broker.settings import BrokerSettings
 
     if new_token and operator_token_file is not None:
-        raise InvalidInput("--new-token makes a secret and --operator-token-file gives one; pick")
+        raise InvalidInput("give --new-token or --operator-token-file, not both")
     given = None if operator_token_file is None else _read_secret(operator_token_file)
     with closing(Market(BrokerSettings.load(config, database=database))) as market:
         migrations.migrate(market.database)
@@ -133,7 +159,7 @@ def _read_secret(name: str) -> str:
         raise InvalidInput("--operator-token-file takes a file that holds the secret, or -")
     source = "standard input" if name == "-" else name
     try:
-        with nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb") as file:
+        with nullcontext(sys.stdin.buffer) if name == "-" else Path(name).open("rb") as file:
             secret = decode_text(file.read(MAX_SECRET_FILE_BYTES)).strip()
     except OSError as error:
         raise InvalidInput(f"cannot read {source}: {error.strerror}") from error

@@ -1,0 +1,79 @@
+"""`memtrade broker audit`: read the audit log through the API."""
+
+import json
+from itertools import islice
+from typing import Annotated
+
+import typer
+
+from memtrade_cli.connection import connect
+from memtrade_cli.output import (
+    ConfigOption,
+    JsonOption,
+    TokenOption,
+    UrlOption,
+    print_json,
+    print_line,
+    print_table,
+)
+from memtrade_protocol.models import Page
+from memtrade_protocol.models.audit import AuditEntry
+from memtrade_protocol.units import format_usd, parse_duration
+
+app = typer.Typer()
+
+
+@app.command()
+def audit(
+    last: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="Only so far back, such as 7d.")
+    ] = None,
+    by: Annotated[
+        str | None, typer.Option(metavar="ID", help="Only what this token or account did.")
+    ] = None,
+    subject: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="Only about this account, token, lease or producer."),
+    ] = None,
+    action: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Only this, such as record_deposit.")
+    ] = None,
+    refused: Annotated[bool, typer.Option("--refused", help="Only refusals.")] = False,
+    limit: Annotated[int, typer.Option(min=0, help="The most to show; 0 shows all.")] = 50,
+    url: UrlOption = None,
+    token: TokenOption = None,
+    config: ConfigOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show who changed what, newest first. Needs an operator's token."""
+    query = {
+        "last_seconds": None if last is None else parse_duration(last),
+        "account_id" if by and by.startswith("acct_") else "token_id": by,
+        "subject_id": subject,
+        "action": action,
+        "outcome": "refused" if refused else None,
+    }
+    with connect(url, token, config) as broker:
+        found = broker._list("/audit", Page[AuditEntry], **query)
+        entries = list(islice(found, limit or None))
+        has_more = next(found, None) is not None
+    if as_json:
+        print_json(entries)
+    else:
+        columns = ["When", "Who", "From", "Action", "Id", "Details"]
+        print_table(columns, map(_row, entries), empty="No entries.")
+    if has_more:
+        print_line("There are older entries; raise --limit to see them.", "dim", stderr=True)
+
+
+def _row(entry: AuditEntry) -> list[object]:
+    who = f"{entry.account_name} ({entry.role}, {entry.token_id})" if entry.token_id else None
+    action = f"{entry.action} (refused: {entry.refusal})" if entry.refusal else entry.action
+    details = " ".join(_detail(name, value) for name, value in entry.details.items())
+    return [entry.created_at, who, entry.address, action, entry.subject_id, details]
+
+
+def _detail(name: str, value: object) -> str:
+    if "_nanousd" in name and isinstance(value, int):
+        return f"{name.replace('_nanousd', '')}={format_usd(value)}"
+    return f"{name}={json.dumps(value, ensure_ascii=False)}"
