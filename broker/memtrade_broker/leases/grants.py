@@ -18,6 +18,7 @@ Reason = Literal[
     "expired",
     "idle",
     "resized",
+    "restored",
     "revoked",
     "unacknowledged",
     "unreachable",
@@ -26,7 +27,7 @@ Reason = Literal[
     "producer_left",
     "producer_restarted",
 ]
-_AS_AGREED = ("released", "expired", "idle", "resized")
+_AS_AGREED = ("released", "expired", "idle", "resized", "restored")
 _REPORTED = ("unreachable", "corrupt")
 # A live producer may be late with one heartbeat, but hardly by a whole interval.
 SILENT_INTERVALS = 2
