@@ -1,6 +1,7 @@
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -57,9 +58,9 @@ def test_a_kill_on_either_side_of_the_write_leaves_no_limit(open_journal, high, 
         assert high.read_text() == "max\n"
 
 
-def test_nothing_is_changed_if_it_cannot_be_recorded(open_journal, high, state):
+def test_nothing_is_changed_if_it_cannot_be_recorded(open_journal, high, monkeypatch):
     journal = open_journal()
-    (state / "journal.new").symlink_to("/dev/full")
+    monkeypatch.setattr(os, "fsync", lambda _: Path("/dev/full").write_text("full"))
     with pytest.raises(MemtradeError, match="No space left"):
         journal.set_limit(high, GIB)
     assert (high.read_text(), journal.changes) == ("max\n", [])
