@@ -228,4 +228,4 @@ class Guest:
             for line in log.splitlines()
             if KERNEL_TROUBLE.search(line) and not any(re.search(it, line) for it in expected)
         ]
-        assert not trouble, f"{trouble[0]}\n\nThe kernel log:\n{log}"
+        assert not trouble, f"The kernel log:\n{log}\n\nIts first trouble: {trouble[0]}"
