@@ -1,15 +1,18 @@
 #!/bin/bash
-# Runs in the guest: boots ROOT under its own systemd, in PID, mount and cgroup namespaces, and
-# ends when it has shut down. What it writes goes to /run/machine/changes, and outlasts a boot.
+# boot.sh IMAGE PACKAGES, in the guest. Boots the image under its own systemd, in PID, mount and
+# cgroup namespaces, and ends when it has shut down. Its writes go to /run/machine/changes, and
+# outlast a boot.
 set -eu
 machine=/run/machine cgroup=/sys/fs/cgroup/machine
 
 if [ $$ != 1 ]; then
     if [ ! -d $machine ]; then
-        mkdir -p $machine/{changes,work,root}
-        mount -t overlay -o "lowerdir=$1,upperdir=$machine/changes,workdir=$machine/work" \
-            machine $machine/root
-        mkdir -p $machine/root/{scratch,usr/lib/modules}
+        mkdir -p $machine/{image,changes,work,root}
+        modprobe --all loop ext4 crc32c_generic
+        mount -t ext4 -o loop,ro "$1" $machine/image
+        mount -t overlay -o "lowerdir=$machine/image,upperdir=$machine/changes" \
+            -o workdir=$machine/work machine $machine/root
+        mkdir -p $machine/root/{packages,scratch,usr/lib/modules}
         # Nobody logs in, and there is no network to take the time from.
         for unit in console-getty.service getty.target systemd-logind.service timers.target; do
             ln -s /dev/null "$machine/root/etc/systemd/system/$unit"
@@ -19,11 +22,12 @@ if [ $$ != 1 ]; then
     mkdir $cgroup
     # shellcheck disable=SC2016
     exec unshare --pid --fork --mount sh -c \
-        'echo 0 >"$0/cgroup.procs" && exec unshare --cgroup bash "$1"' $cgroup "$0"
+        'echo 0 >"$0/cgroup.procs" && exec unshare --cgroup bash "$@"' $cgroup "$0" "$@"
 fi
 
 cd $machine/root
 mount --rbind /dev dev
+mount --bind "$2" packages
 mount --rbind /scratch scratch
 mount --rbind /usr/lib/modules usr/lib/modules
 mount -t proc proc proc

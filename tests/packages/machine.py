@@ -4,32 +4,35 @@ import json
 import shlex
 from pathlib import Path
 
-from tests.packages.roots import CLEAN_ENVIRONMENT
+from tests.packages.roots import CLEAN_ENVIRONMENT, image_of
 
 # Python starts some 30 times more slowly under emulation, and the cores may be busy too.
 PATIENCE_SECONDS = 1200
+BOOT = Path(__file__).with_name("boot.sh")
 CHANGES = "/run/machine/changes"
 CGROUP = "/sys/fs/cgroup/machine"
 URL = "https://127.0.0.1:8470"
 
 
 class Machine:
-    def __init__(self, guest, root):
+    def __init__(self, guest, root, packages):
         self.guest, self.root = guest, root
+        self._boot_command = shlex.join(map(str, ["bash", BOOT, image_of(root), packages]))
 
     def boot(self):
-        self._boot = self.guest.start(f"bash {Path(__file__).with_name('boot.sh')} {self.root}")
-        started = (
-            f"test -S /proc/$(head -1 {CGROUP}/init.scope/cgroup.procs)/root/run/systemd/private"
+        self._boot = self.guest.start(self._boot_command)
+        started = self.guest.start(
+            f"until read -r init < {CGROUP}/init.scope/cgroup.procs &&"
+            " test -S /proc/$init/root/run/systemd/private; do sleep 2; done; echo $init"
         )
         self.guest.wait_until(
-            lambda: self._boot.poll() is not None or self.guest.run(started).returncode == 0,
+            lambda: self._boot.poll() is not None or started.poll() is not None,
             "systemd to start",
             PATIENCE_SECONDS,
-            interval=1,
+            interval=0.5,
         )
         assert self._boot.poll() is None, self._boot.stderr
-        self._init = self.guest.output(f"head -1 {CGROUP}/init.scope/cgroup.procs")
+        self._init = int(started.stdout)
         self.run("systemctl is-system-running --wait")
 
     def begin_shutdown(self):
@@ -56,7 +59,7 @@ class Machine:
 
     def wait_until(self, condition, what):
         try:
-            return self.guest.wait_until(condition, what, PATIENCE_SECONDS / 2, interval=2)
+            return self.guest.wait_until(condition, what, PATIENCE_SECONDS / 2, interval=5)
         except TimeoutError as error:
             error.add_note(self.journal())
             raise

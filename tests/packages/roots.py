@@ -30,6 +30,17 @@ def pristine(kind):
     return root
 
 
+def image_of(root):
+    """As one file, since the guest reads a shared directory at a round trip for each name."""
+    image = root.with_suffix(".ext4")
+    if not image.exists() or image.stat().st_mtime < root.stat().st_mtime:
+        draft = root.with_suffix(".part")
+        options = ["-q", "-F", "-t", "ext4", "-b", "4096", "-O", "^has_journal", "-d", root]
+        subprocess.run(["mke2fs", *options, draft, "1G"], check=True)
+        draft.rename(image)
+    return image
+
+
 def _mirror():
     command = ["apt-get", "indextargets", "--format", "$(REPO_URI)", f"Codename: {RELEASE}"]
     return subprocess.run(command, capture_output=True, text=True).stdout.split()[:1]

@@ -1,7 +1,6 @@
 """One machine's life, as docs/installing.md tells it. Each test goes on from the one before."""
 
 import json
-import shutil
 import subprocess
 
 import pytest
@@ -49,7 +48,7 @@ class Fleet:
         self.operator = self.consumer = self.producer_id = self.lease_id = None
 
     def install(self, version):
-        names = f"/scratch/{version}/memtrade-{{common,producer,broker}}_*.deb"
+        names = f"/packages/{version}/memtrade-{{common,producer,broker}}_*.deb"
         self.machine.output(f"dpkg --force-confold --install {names}")
 
     def issue(self, name, role):
@@ -94,12 +93,11 @@ def fleet(packages, tmp_path_factory):
         patch.setenv("GUEST_MEM", "3072")  # The machine's disk is in memory.
         guest = Guest(NEW_KERNEL, *map(tmp_path_factory.mktemp, ("guest", "builds")))
     try:
-        shutil.copytree(packages, guest.scratch, dirs_exist_ok=True)
         make_certificate(guest.scratch)
         assert guest.silo_module == "/scratch/silo.ko"
         guest.wait_for_boot()
         guest.output(f"cp {guest.compile(PROGRAMS / 'quarter_hot.c')} /scratch")
-        machine = Machine(guest, root)
+        machine = Machine(guest, root, packages)
         machine.boot()
         machine.output("ln -s /usr/bin/redis-check-rdb /usr/local/bin/redis-server")
         fleet = Fleet(machine)
