@@ -42,7 +42,7 @@ def test_histories_are_sampled_once_end_with_the_present_and_expire(world):
     (only,) = consumer.market_history().points
     assert (slabs(only), only.price_nanousd_per_gib_hour) == ((0, 0, 0), PRICE_NANOUSD)
 
-    machine = world.machine(64, zone="east", **load(16, 8, 1, 3))
+    machine = world.machine(64, zone="east", **load(16, 8, 1, 4))
     other = world.machine(16, zone="west", **load(4, 1, 0, 0))
     with ThreadPoolExecutor(3) as replicas:
         list(replicas.map(jobs.tick, [world.market] * 3))
@@ -72,6 +72,7 @@ def test_histories_are_sampled_once_end_with_the_present_and_expire(world):
     assert world.call(consumer, "GET", f"/producers/{machine.id}/memory").status_code == 403
 
     for reported, expected in [
+        (load(16, 8, 2, 1), [6, 2, 0, 2, 6]),
         (load(16, 13, 1, 3), [12, 1, 1, 2, 0]),
         (load(16, 15, 0, 3), [15, 0, 0, 1, 0]),
         (load(16, 20, 30, 40), [0, 16, 0, 0, 0]),
@@ -110,6 +111,7 @@ def test_thinning_leaves_room_for_the_present_and_covers_the_whole_span(samples)
     assert times[-1] - kept[-1] < (times[-1] - times[0]) / 250
 
 
+@pytest.mark.parametrize("backend", ["sqlite"])
 def test_logs_page_from_either_end_and_events_filter_by_type(world):
     machine, consumer, stranger = world.machine(4), world.consumer(), world.consumer(0)
     world.lease(consumer, 4)

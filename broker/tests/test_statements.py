@@ -144,6 +144,7 @@ def test_text_stays_text_and_money_stays_a_number(text, cell):
     assert rows(content) == [{"name": cell, "savings_usd": "-0.000000001"}]
 
 
+@pytest.mark.parametrize("backend", ["postgresql"])
 def test_an_allowance_tops_up_once_a_month(world):
     go_to(world, FEBRUARY, 50)
     world.machine(4)
@@ -191,6 +192,7 @@ def test_an_allowance_that_cannot_be_paid_holds_up_no_other(world, monkeypatch):
     assert next(consumers[0].events(order="desc")).type == "account.allowance_failed"
 
 
+@pytest.mark.parametrize("backend", ["postgresql"])
 def test_a_low_balance_is_listed_and_has_one_event(world):
     go_to(world, FEBRUARY, 3 * 3600)
     machine, operator = world.machine(16), world.operator

@@ -34,13 +34,15 @@ def _least(one: SQLColumnExpression[int], other: SQLColumnExpression[int]) -> Co
 def _bands() -> dict[str, ColumnElement[int]]:
     """A heartbeat's figures overlap and are not read at one instant, so each is cut to fit.
 
-    Silo is a part of the owner's memory. Harvested memory is a part of the rest, as are leases.
+    What Silo holds is reported both as the owner's and as harvested, and counts only as Silo's.
+    The rest of the harvest is a part of what the owner leaves spare, as are leases.
     """
     owner = _least(ProducerRow.owner_bytes, ProducerRow.capacity_bytes)
     silo = _least(ProducerRow.silo_bytes, owner)
     spare = ProducerRow.capacity_bytes - owner
     leased = _least(ProducerRow.leased_slabs * SLAB_BYTES, spare)
-    harvested = _least(ProducerRow.harvested_bytes, spare - leased)
+    freed = ProducerRow.harvested_bytes - _least(silo, ProducerRow.harvested_bytes)
+    harvested = _least(freed, spare - leased)
     return {
         "in_use_bytes": owner - silo,
         "silo_bytes": silo,
