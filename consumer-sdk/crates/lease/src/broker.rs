@@ -71,6 +71,10 @@ impl Broker {
         self.call_once(key, Method::POST, "", request.to_string(), CALL_TIMEOUT, IfLimited::Wait)
     }
 
+    pub(crate) fn get(&self, id: &str) -> Result<Lease, LeaseError> {
+        self.call(Method::GET, &format!("/{id}"), String::new(), CALL_TIMEOUT, IfLimited::Return)
+    }
+
     /// Returns when the lease changes, or unchanged after a while.
     pub(crate) fn watch(&self, lease: &Lease) -> Result<Lease, LeaseError> {
         let (id, version, wait) = (&lease.id, lease.version, LONG_POLL.as_secs());

@@ -202,7 +202,10 @@ impl Shared {
                 pause = TICK;
                 continue;
             }
-            let outcome = self.broker.watch(&lease);
+            // A long poll would not show that the broker is back until it ended.
+            let has_failed = self.lock().watch_error.is_some();
+            let outcome =
+                if has_failed { self.broker.get(&lease.id) } else { self.broker.watch(&lease) };
             self.lock().watch_error = outcome.as_ref().err().map(ToString::to_string);
             match outcome {
                 Ok(newer) => {
