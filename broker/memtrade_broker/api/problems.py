@@ -10,6 +10,7 @@ from fastapi.exceptions import RequestValidationError
 from sqlalchemy import exc
 from starlette.exceptions import HTTPException
 
+from memtrade_broker.api.rates import Buckets
 from memtrade_broker.database import first_line
 from memtrade_broker.errors import Refusal, TooManyRequests
 from memtrade_broker.settings import MAX_BODY_BYTES as MAX_BODY_BYTES
@@ -19,6 +20,9 @@ DATABASE_ERRORS = (exc.OperationalError, exc.InterfaceError, exc.TimeoutError)
 MAX_FAULTS_NAMED = 5
 
 log = logging.getLogger(__name__)
+
+# In an outage every heartbeat fails.
+_outage_warnings = Buckets(per_second=1, burst=10)
 
 _HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 _CODES_BY_STATUS = {404: "not_found", 405: "method_not_allowed", 408: "too_slow", 413: "too_large"}
@@ -42,7 +46,8 @@ def reply_to(error: Exception) -> Response:
         code = _CODES_BY_STATUS.get(error.status_code, "invalid_request")
         hint = "" if error.status_code in (408, 413) else "; /openapi.json describes the API"
         return _problem(error.status_code, code, f"{error.detail}{hint}", headers=error.headers)
-    log.warning("a request cannot use the database: %s", first_line(error))
+    if not _outage_warnings.take(None):
+        log.warning("a request cannot use the database: %s", first_line(error))
     return _problem(503, "database_unavailable", "the broker cannot use its database; try again")
 
 
