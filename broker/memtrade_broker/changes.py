@@ -72,6 +72,7 @@ class ChangeFeed:
             try:
                 if not self._market.database.is_sqlite:
                     connection.exec_driver_sql(f"LISTEN {CHANNEL}")
+                    connection.exec_driver_sql("SET application_name = 'memtrade listener'")
                 yield connection
             finally:
                 connection.invalidate()  # Nobody else should get a connection that listens.
