@@ -59,6 +59,23 @@ provider "aws" {
   max_retries             = 2
 }
 END
+# moto is reached over plain HTTP, which the real policy refuses. `terraform test` covers that one.
+cat >../../modules/packages/moto_override.tf <<'END'
+resource "aws_s3_bucket_policy" "tls_only" {
+  policy = jsonencode({
+    Version   = "2012-10-17"
+    Statement = [{ Effect = "Deny", Principal = "*", Action = "s3:PutBucketAcl", Resource = aws_s3_bucket.this.arn }]
+  })
+}
+END
+# moto forgets this block.
+cat >../../modules/machines/moto_override.tf <<'END'
+resource "aws_autoscaling_group" "this" {
+  lifecycle {
+    ignore_changes = [instance_maintenance_policy]
+  }
+}
+END
 account prepare >moto.auto.tfvars.json
 
 terraform init >/dev/null

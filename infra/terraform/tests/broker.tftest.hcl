@@ -44,7 +44,7 @@ run "the_defaults_are_closed" {
     condition = (
       aws_lb_listener.https.protocol == "HTTPS" && strcontains(aws_lb_listener.https.ssl_policy, "TLS13-1-2") &&
       aws_lb_target_group.this.protocol == "HTTPS" && aws_lb_target_group.this.health_check[0].path == "/readyz" &&
-      [for parameter in aws_db_parameter_group.this.parameter : parameter.value if parameter.name == "rds.force_ssl"] == ["1"]
+      strcontains(output.cloud_config, "sslmode=verify-full")
     )
     error_message = "Every hop must use TLS, and only ready replicas may get requests."
   }
@@ -58,16 +58,17 @@ run "the_defaults_are_closed" {
   assert {
     condition = [for statement in jsondecode(output.policy).Statement : [statement.Action, statement.Resource]] == [
       [["s3:GetObject"], ["arn:aws:s3:::packages/common.deb", "arn:aws:s3:::packages/broker.deb"]],
-      [["secretsmanager:GetSecretValue"], [aws_secretsmanager_secret.database_password.arn, aws_secretsmanager_secret.operator_token.arn]],
+      [["secretsmanager:GetSecretValue"], values(aws_secretsmanager_secret.this)[*].arn],
       [["ec2:DescribeAvailabilityZones", "ec2:DescribeInstanceTypes", "ec2:DescribeSpotPriceHistory"], ["*"]],
     ]
-    error_message = "A replica may read its packages, its two secrets and spot prices, and nothing else."
+    error_message = "A replica may read its packages, its own secrets and spot prices, and nothing else."
   }
   assert {
     condition = (
       aws_db_instance.this.password == null &&
       aws_secretsmanager_secret_version.database_password.secret_string == null &&
       aws_secretsmanager_secret_version.operator_token.secret_string == null &&
+      aws_secretsmanager_secret_version.metrics_token.secret_string == null &&
       !can(regex("mt_[0-9a-f]{64}", output.cloud_config))
     )
     error_message = "Secrets must be write-only, so that they can be neither in the state nor in user data."

@@ -43,9 +43,9 @@ def check_applied(state_file: str, packages_directory: str) -> None:
     password, token = _secret("database-password"), _secret("operator-token")
     assert re.fullmatch("[A-Za-z0-9]{40}", password), "the password is not safe in a URL"
     assert re.fullmatch("mt_[0-9a-f]{64}", token), "the broker would refuse the operator's token"
-    for text in (state, *user_data):
-        assert password not in text, "the password is in the state or in user data"
-        assert token not in text, "the operator's token is in the state or in user data"
+    for secret in (password, token, _secret("metrics-token")):
+        assert secret not in state, "a secret is in the state"
+        assert not any(secret in text for text in user_data), "a secret is in user data"
 
     for text in user_data:
         files = {file["path"]: file["content"] for file in yaml.safe_load(text)["write_files"]}

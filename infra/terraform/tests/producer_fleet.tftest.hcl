@@ -43,7 +43,7 @@ run "the_defaults_are_closed" {
       zone_ids            = { us-east-1a = "use1-az6", us-east-1c = "use1-az4" }
       observe             = false
       silo                = false
-      config              = null
+      settings            = { services = "[]" }
       packages = [
         { url = "s3://packages/common.deb", sha256 = "sum-of-common" },
         { url = "s3://packages/producer.deb", sha256 = "sum-of-producer" },
@@ -88,8 +88,8 @@ run "tokens_in_the_open_and_open_ports_are_refused" {
   }
   variables {
     broker_url     = "http://memtrade.example.com"
-    config         = "token = \"mt_00000000000000000000000000000000\""
+    settings       = { token = "mt_secret" }
     consumer_cidrs = { all = "0.0.0.0/0" }
   }
-  expect_failures = [var.broker_url, var.config, var.consumer_cidrs]
+  expect_failures = [var.broker_url, var.settings, var.consumer_cidrs]
 }

@@ -57,6 +57,7 @@ module "broker" {
   zone_ids          = var.zone_ids
   producer_cidrs    = values(local.producer_subnets)[*].cidr
   ami_id            = var.ami_id
+  secret_versions   = var.secret_versions
   disposable        = var.disposable
 }
 

@@ -47,6 +47,12 @@ variable "ami_id" {
   default     = null
 }
 
+variable "secret_versions" {
+  description = "Raise database_password, metrics_token or operator_token above 1 to change it."
+  type        = map(number)
+  default     = {}
+}
+
 variable "disposable" {
   description = "For a trial: lets `destroy` delete the database and the secrets for good."
   type        = bool

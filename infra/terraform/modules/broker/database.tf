@@ -7,21 +7,6 @@ resource "aws_db_subnet_group" "this" {
   subnet_ids = var.subnet_ids
 }
 
-resource "aws_db_parameter_group" "this" {
-  name_prefix = "${local.name}-"
-  family      = "postgres${split(".", var.database.engine_version)[0]}"
-
-  parameter {
-    name         = "rds.force_ssl"
-    value        = "1"
-    apply_method = "pending-reboot"
-  }
-
-  lifecycle {
-    create_before_destroy = true
-  }
-}
-
 # A snapshot outlives the database, and would be in the way of the next one of the same name.
 resource "random_id" "final_snapshot" {
   byte_length = 4
@@ -30,19 +15,18 @@ resource "random_id" "final_snapshot" {
 }
 
 resource "aws_db_instance" "this" {
-  identifier           = local.name
-  engine               = "postgres"
-  engine_version       = var.database.engine_version
-  instance_class       = var.database.instance_class
-  parameter_group_name = aws_db_parameter_group.this.name
-  multi_az             = var.database.multi_az
-  snapshot_identifier  = var.database.snapshot_identifier
+  identifier          = local.name
+  engine              = "postgres"
+  engine_version      = var.database.engine_version
+  instance_class      = var.database.instance_class
+  multi_az            = var.database.multi_az
+  snapshot_identifier = var.database.snapshot_identifier
 
   db_name  = local.database_name
   username = local.database_name
   # Not a password that RDS manages: it would change each week under the running replicas.
   password_wo         = ephemeral.random_password.database.result
-  password_wo_version = var.database_password_version
+  password_wo_version = var.secret_versions.database_password
 
   db_subnet_group_name   = aws_db_subnet_group.this.name
   vpc_security_group_ids = [aws_security_group.database.id]

@@ -12,6 +12,8 @@ locals {
     trusted_proxies  = join(",", data.aws_subnet.load_balancer[*].cidr_block)
   })
 
+  secret_arns = { for name, secret in aws_secretsmanager_secret.this : name => secret.arn }
+
   # EC2's Describe actions cannot be limited to resources, only to a region.
   read_spot_prices = {
     Effect    = "Allow"
@@ -38,7 +40,7 @@ module "replicas" {
   replace_on_change = true
 
   packages          = [var.release["common"], var.release["broker"]]
-  secret_arns       = [aws_secretsmanager_secret.database_password.arn, aws_secretsmanager_secret.operator_token.arn]
+  secret_arns       = values(local.secret_arns)
   policy_statements = startswith(var.spot, "aws") ? [local.read_spot_prices] : []
 
   setup_script = file("${path.module}/setup.sh")
@@ -49,12 +51,12 @@ module "replicas" {
       name     = local.database_name
       user     = local.database_name
     }
-    database_password_arn = aws_secretsmanager_secret.database_password.arn
-    operator_token_arn    = aws_secretsmanager_secret.operator_token.arn
+    secret_arns = local.secret_arns
     # Not read by the script: they are here so that a new secret brings new replicas.
     secret_versions = [
       aws_secretsmanager_secret_version.database_password.version_id,
       aws_secretsmanager_secret_version.operator_token.version_id,
+      aws_secretsmanager_secret_version.metrics_token.version_id,
     ]
   }
 }

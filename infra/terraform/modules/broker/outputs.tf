@@ -15,7 +15,12 @@ output "security_group_id" {
 
 output "operator_token_secret_arn" {
   description = "The secret that holds the operator's token."
-  value       = aws_secretsmanager_secret.operator_token.arn
+  value       = local.secret_arns["operator_token"]
+}
+
+output "metrics_token_secret_arn" {
+  description = "The secret that holds the token for Prometheus."
+  value       = local.secret_arns["metrics_token"]
 }
 
 output "database_identifier" {

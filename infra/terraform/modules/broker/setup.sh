@@ -18,35 +18,33 @@ fetch_database_ca() {
 # The load balancer encrypts to its targets, but does not check their certificates.
 make_certificate() {
     install --mode 640 --group memtrade /dev/null $KEY
-    openssl req -x509 -newkey rsa:2048 -noenc -days 3650 -subj /CN=memtrade-broker \
-        -out $CERTIFICATE -keyout - >$KEY
+    openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -days 3650 \
+        -subj /CN=memtrade-broker -out $CERTIFICATE -keyout $KEY
 }
 
-# Single quotes mean the same to systemd and to the shell, and both read this file.
 write_environment() {
-    local password user place
-    password=$(read_secret "$(parameter .database_password_arn)")
+    local password metrics_token user place
+    password=$(read_secret "$(parameter .secret_arns.database_password)")
+    metrics_token=$(read_secret "$(parameter .secret_arns.metrics_token)")
     user=$(parameter .database.user)
     place=$(parameter '.database | "\(.endpoint)/\(.name)"')
     install --mode 600 /dev/null $ENVIRONMENT
     {
-        echo "MEMTRADE_DATABASE='postgresql://$user:$password@$place?sslmode=verify-full&sslrootcert=$DATABASE_CA'"
+        echo "MEMTRADE_DATABASE=postgresql://$user:$password@$place?sslmode=verify-full&sslrootcert=$DATABASE_CA"
+        echo "MEMTRADE_METRICS_TOKEN=$metrics_token"
         echo "MEMTRADE_TLS_CERTIFICATE=$CERTIFICATE"
         echo "MEMTRADE_TLS_KEY=$KEY"
         parameter '"AWS_REGION=\(.region)"'
-        parameter '.settings | to_entries[] | "MEMTRADE_\(.key | ascii_upcase)=\(.value | @sh)"'
+        print_settings
     } >$ENVIRONMENT
 }
 
 # Builds or migrates the schema. Replicas that start together take turns on the database's lock.
-initialise_database() (
-    token=$(read_secret "$(parameter .operator_token_arn)")
-    set -a
-    # shellcheck source=/dev/null
-    source $ENVIRONMENT
-    runuser --user memtrade -- memtrade broker init --config /etc/memtrade/broker.toml \
-        --operator-token-file - <<<"$token"
-)
+initialise_database() {
+    local token
+    token=$(read_secret "$(parameter .secret_arns.operator_token)")
+    memtrade broker init --operator-token-file - <<<"$token"
+}
 
 install_tools
 # shellcheck disable=SC2119 # A broker needs nothing more from Debian.

@@ -85,14 +85,14 @@ variable "settings" {
 
   validation {
     condition = length(setintersection(keys(var.settings), [
-      "allowed_networks", "database", "listen", "spot", "tls_certificate", "tls_key", "token", "trusted_proxies", "zones",
+      "allowed_networks", "database", "listen", "metrics_token", "spot", "tls_certificate", "tls_key", "token", "trusted_proxies", "zones",
     ])) == 0
-    error_message = "This module sets allowed_networks, database, listen, spot, tls_*, trusted_proxies and zones itself, and a token must not be in user data."
+    error_message = "This module sets allowed_networks, database, listen, metrics_token, spot, tls_*, trusted_proxies and zones itself, and a token must not be in user data."
   }
 
   validation {
-    condition     = alltrue([for name, value in var.settings : can(regex("^[a-z_]+$", name)) && can(regex("^[^'\\r\\n]*$", value))])
-    error_message = "Names are lower case with underscores, and values have no single quote or line break."
+    condition     = alltrue([for name in keys(var.settings) : can(regex("^[a-z_]+$", name))])
+    error_message = "The name of a setting is in lower case, with underscores."
   }
 }
 
@@ -120,18 +120,21 @@ variable "database" {
     snapshot_identifier = optional(string)
   })
   default = {}
+
+  validation {
+    condition     = tonumber(split(".", var.database.engine_version)[0]) >= 15
+    error_message = "Use PostgreSQL 15 or later, for which RDS refuses connections without TLS by default."
+  }
 }
 
-variable "database_password_version" {
-  description = "Raise it to change the password, which also replaces the replicas."
-  type        = number
-  default     = 1
-}
-
-variable "operator_token_version" {
-  description = "Raise it to issue another operator token, which also replaces the replicas. Then revoke the old one."
-  type        = number
-  default     = 1
+variable "secret_versions" {
+  description = "Raise one to change that secret, which also replaces the replicas. An old operator token works until it is revoked."
+  type = object({
+    database_password = optional(number, 1)
+    metrics_token     = optional(number, 1)
+    operator_token    = optional(number, 1)
+  })
+  default = {}
 }
 
 variable "disposable" {

@@ -44,6 +44,12 @@ install_packages() {
     touch has-packages
 }
 
+# As lines of an EnvironmentFile, in whose double quotes only " and \ need a backslash.
+print_settings() {
+    parameter '.settings | to_entries[]
+        | "MEMTRADE_\(.key | ascii_upcase)=\"\(.value | gsub("(?<c>[\"\\\\])"; "\\" + .c))\""'
+}
+
 finish() {
     touch ./done
     echo "Memtrade is set up."

@@ -41,7 +41,7 @@ module "machines" {
     enrolment_token_arn = aws_secretsmanager_secret.enrolment_token.arn
     observe             = var.observe
     silo                = var.silo
-    config              = var.config
+    settings            = merge(var.settings, { services = jsonencode(var.services) })
     zone_ids = merge([
       for subnet in data.aws_subnet.this : { (subnet.availability_zone) = subnet.availability_zone_id }
     ]...)

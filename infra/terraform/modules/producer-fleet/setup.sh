@@ -11,8 +11,11 @@ if [ "$(parameter .silo)" = true ]; then
 fi
 install_packages "${from_debian[@]}"
 
-if [ "$(parameter '.config != null')" = true ]; then
-    parameter .config >/etc/memtrade/producer.toml
+# Only once, since joining adds the machine's identity to this file.
+if [ ! -e has-settings ]; then
+    install --mode 600 /dev/null /etc/memtrade/producer.env
+    print_settings >/etc/memtrade/producer.env
+    touch has-settings
 fi
 
 zone_name=$(cloud-init query v1.availability_zone)

@@ -59,15 +59,26 @@ variable "silo" {
   default     = false
 }
 
-variable "config" {
-  description = "The text of /etc/memtrade/producer.toml, in place of the package's. It is in user data."
-  type        = string
-  default     = null
+variable "settings" {
+  description = "The agent's settings, like { headroom = \"2GiB\" }. They are in user data."
+  type        = map(string)
+  default     = {}
 
   validation {
-    condition     = !can(regex("mt_[0-9a-f]{16}", var.config))
-    error_message = "A token must not be in user data. Each machine gets its own when it joins."
+    condition     = length(setintersection(keys(var.settings), ["name", "observe", "services", "token", "url", "zone"])) == 0
+    error_message = "Joining sets name, token, url and zone; observe and services are variables of this module."
   }
+
+  validation {
+    condition     = alltrue([for name in keys(var.settings) : can(regex("^[a-z_]+$", name))])
+    error_message = "The name of a setting is in lower case, with underscores."
+  }
+}
+
+variable "services" {
+  description = "The services to harvest, each a [[producer.services]] table, like { unit = \"shop.service\", floor = \"1GiB\" }."
+  type        = list(map(string))
+  default     = []
 }
 
 variable "workload_script" {
