@@ -8,7 +8,7 @@ import pytest
 from sqlalchemy import select
 
 from broker.tests.world import wish
-from memtrade_broker.api.problems import MAX_BODY_BYTES
+from memtrade_broker.settings import MAX_BODY_BYTES
 from memtrade_broker.tables import Table
 from memtrade_protocol.errors import BrokerError, NoCapacity, Unauthorized
 from memtrade_protocol.models import LeaseUpdate
@@ -50,12 +50,28 @@ ROUTES = {
     "GET /producers/{producer_id}/forecast": (None, 403, 404),
     "GET /producers/{producer_id}/grants": (None, 403, 404),
     "POST /producers/{producer_id}/drain": ({}, 403, 404),
+    "GET /market/history": (None, 200, 200),
+    "GET /zones": (None, 200, 200),
+    "GET /producers/{producer_id}/memory": (None, 403, 404),
+    "GET /fleet": (None, 200, 200),
+    "GET /statements": (None, 200, 200),
+    "GET /statements.csv": (None, 200, 200),
+    "GET /accounts/{account_id}/statement.csv": (None, 404, 404),
+    "GET /accounts/{account_id}/budget": (None, 404, 404),
+    "PUT /accounts/{account_id}/budget": ({}, 403, 403),
+    "GET /warnings": (None, 200, 200),
+    "GET /audit": (None, 403, 403),
+    "GET /token": (None, 200, 200),
+    "POST /enrolments": ({"name": "n"}, 403, 403),
+    "POST /accounts/{account_id}/pause": ({}, 403, 403),
+    "POST /accounts/{account_id}/resume": (None, 403, 403),
 }
 
 
-def dump(market):
+def dump(market, but=None):
+    tables = [table for table in Table.metadata.sorted_tables if table.name != but]
     with market.transaction("read") as tx:
-        return str([tx.session.execute(select(t)).all() for t in Table.metadata.sorted_tables])
+        return str([tx.session.execute(select(table)).all() for table in tables])
 
 
 def wait_for_watchers(market, count):
@@ -75,7 +91,7 @@ def test_no_route_shows_or_changes_what_belongs_to_another_tenant(world):
     ids = {"account_id": lease.account_id, "lease_id": lease.id, "producer_id": machine.id}
     ids["token_id"] = next(consumer.tokens(lease.account_id)).id
     callers = [None, world.tenant("consumer"), world.tenant("producer")]
-    before = dump(world.market)
+    before = dump(world.market, but="audit")  # It records refusals.
     for route, (body, *statuses) in ROUTES.items():
         method, path = route.format(**ids, attachment_id="worker").split()
         body = json.loads(json.dumps(body).replace("{producer_id}", machine.id))
@@ -87,7 +103,7 @@ def test_no_route_shows_or_changes_what_belongs_to_another_tenant(world):
         assert not [*stranger.ledger(lease_id=lease.id), *stranger.events(lease_id=lease.id)]
         query = {"account_id": lease.account_id}
         assert world.call(stranger, "GET", "/ledger", params=query).status_code == 404
-    assert dump(world.market) == before
+    assert dump(world.market, but="audit") == before
 
 
 def test_only_the_two_ends_of_a_grant_see_its_secret(world):

@@ -21,7 +21,7 @@ COMMANDS = {
     "quote": None,
     "lease": "Lease memory, and renew, resize or release it.",
     "gateway": None,
-    "account": "Your balance, ledger and events; for the operator, accounts, tokens and money.",
+    "account": "Your balance and statements; for the operator, accounts, tokens and money.",
     "broker": "Run the broker, which matches leases to producers and keeps the ledger.",
     "producer": "Lend this machine's idle memory.",
     "sim": "Simulate the market and its parts.",

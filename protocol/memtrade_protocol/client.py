@@ -12,6 +12,7 @@ from pydantic import RootModel, model_validator
 from memtrade_protocol import models
 from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.http import DEFAULT_TIMEOUT_SECONDS, BrokerHttp
+from memtrade_protocol.models.audit import AuditEntry
 from memtrade_protocol.models.reports import Order
 from memtrade_protocol.settings import Settings
 
@@ -192,6 +193,10 @@ class BrokerClient:
 
     def fleet(self) -> models.Fleet:
         return self._call("GET", "/fleet", models.Fleet)
+
+    def audit(self, **filters: Any) -> Iterator[AuditEntry]:
+        """Newest first, for an operator. The filters are those of `GET /v1/audit`."""
+        return self._list("/audit", models.Page[AuditEntry], **filters)
 
     # Prices
 

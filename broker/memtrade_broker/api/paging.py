@@ -1,4 +1,4 @@
-"""Cursor pages, oldest first."""
+"""Cursor pages, from either end."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
@@ -9,6 +9,7 @@ from sqlalchemy import Select
 from memtrade_broker.api.calls import MAX_SERIAL
 from memtrade_broker.market import Transaction
 from memtrade_protocol.models import Page
+from memtrade_protocol.models.reports import Order
 
 DEFAULT_LIMIT = 100
 
@@ -24,9 +25,11 @@ def page(
     starting_after: str | int | None,
     limit: int,
     show: Callable[[Any], Item],
+    order: Order = "asc",
 ) -> Page[Item]:
     row_id = rows.selected_columns.id
     if starting_after is not None:
-        rows = rows.where(row_id > starting_after)
-    found = tx.session.scalars(rows.order_by(row_id).limit(limit + 1)).all()
+        rows = rows.where(row_id > starting_after if order == "asc" else row_id < starting_after)
+    rows = rows.order_by(row_id if order == "asc" else row_id.desc())
+    found = tx.session.scalars(rows.limit(limit + 1)).all()
     return Page(data=[show(row) for row in found[:limit]], has_more=len(found) > limit)

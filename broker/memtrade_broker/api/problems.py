@@ -13,7 +13,6 @@ from starlette.exceptions import HTTPException
 from memtrade_broker.api.rates import Buckets
 from memtrade_broker.database import first_line
 from memtrade_broker.errors import Refusal, TooManyRequests
-from memtrade_broker.settings import MAX_BODY_BYTES as MAX_BODY_BYTES
 from memtrade_protocol.models import Problem
 
 DATABASE_ERRORS = (exc.OperationalError, exc.InterfaceError, exc.TimeoutError)

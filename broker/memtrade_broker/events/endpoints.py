@@ -7,9 +7,8 @@ from pydantic import Field
 from sqlalchemy import select
 
 from memtrade_broker.api.calls import AnyCall
-from memtrade_broker.api.paging import DEFAULT_LIMIT, AfterSerial, Limit
+from memtrade_broker.api.paging import DEFAULT_LIMIT, AfterSerial, Limit, page
 from memtrade_broker.clock import to_datetime
-from memtrade_broker.ledger.ordering import ordered_page
 from memtrade_broker.tables import EventRow
 from memtrade_protocol.models import Event, Page
 from memtrade_protocol.models.common import Id
@@ -45,7 +44,7 @@ async def list_events(
         rows = rows.where(EventRow.lease_id == lease_id)
     if types:
         rows = rows.where(EventRow.type.in_(types))
-    return await call.read(lambda tx: ordered_page(tx, rows, order, starting_after, limit, _show))
+    return await call.read(lambda tx: page(tx, rows, starting_after, limit, _show, order))
 
 
 def _show(event: EventRow) -> Event:

@@ -5,11 +5,10 @@ from sqlalchemy import select
 
 from memtrade_broker.accounts import service as accounts
 from memtrade_broker.api.calls import AnyCall, OperatorCall, PathId
-from memtrade_broker.api.paging import DEFAULT_LIMIT, AfterSerial, Limit
+from memtrade_broker.api.paging import DEFAULT_LIMIT, AfterSerial, Limit, page
 from memtrade_broker.clock import to_datetime
 from memtrade_broker.leases import filling
 from memtrade_broker.ledger import service
-from memtrade_broker.ledger.ordering import ordered_page
 from memtrade_broker.market import Transaction
 from memtrade_broker.tables import EntryRow
 from memtrade_protocol.models import Account, LedgerEntry, Page, TransferCreate
@@ -59,7 +58,7 @@ async def list_entries(
             rows = rows.where(EntryRow.account_id == accounts.find(tx, call.caller, account_id).id)
         if lease_id:
             rows = rows.where(EntryRow.lease_id == lease_id)
-        return ordered_page(tx, rows, order, starting_after, limit, _show)
+        return page(tx, rows, starting_after, limit, _show, order)
 
     return await call.read(read)
 

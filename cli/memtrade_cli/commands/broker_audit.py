@@ -16,7 +16,6 @@ from memtrade_cli.output import (
     print_line,
     print_table,
 )
-from memtrade_protocol.models import Page
 from memtrade_protocol.models.audit import AuditEntry
 from memtrade_protocol.units import format_usd, parse_duration
 
@@ -54,7 +53,7 @@ def audit(
         "outcome": "refused" if refused else None,
     }
     with connect(url, token, config) as broker:
-        found = broker._list("/audit", Page[AuditEntry], **query)
+        found = broker.audit(**query)
         entries = list(islice(found, limit or None))
         has_more = next(found, None) is not None
     if as_json:

@@ -62,7 +62,7 @@ class Heartbeat(Request):
     headroom_bytes: Bytes = Field(0, description="Kept free for the owner, and never lent.")
     resident_bytes: Bytes = Field(0, description="What the leased slabs occupy.")
     silo_bytes: Bytes = Field(0, description="The part of `owner_bytes` that Silo holds.")
-    harvested_bytes: Bytes = Field(0, description="Taken from the owner's idle memory.")
+    harvested_bytes: Bytes = Field(0, description="Taken from the owner, with what is in Silo.")
     observing: bool = Field(False, description="It only reports what it would lend.")
     lendable_slabs: int = Field(
         ge=0, le=1 << 20, description="All that it can lend now, leased slabs included."
