@@ -75,6 +75,8 @@ def test_pasted_output_runs_the_example_whatever_the_users_own_settings(up, tmp_
         MEMTRADE_CONFIG="", XDG_CONFIG_HOME=str(tmp_path), MEMTRADE_PRICE="dear", memtrade_zone="?"
     )
     assert running.description_path.stat().st_mode & 0o777 == 0o600
+    for token in running.market["operator_token"], running.market["consumer_token"]:
+        assert f" {running.market['url']}/#token={token}\n" in running.output()
     script = f'{running.output()}\n"$0" -c "$1"'
     printed = subprocess.check_output(["bash", "-ec", script, sys.executable, EXAMPLE], text=True)
     assert printed == "b'hello'\n"

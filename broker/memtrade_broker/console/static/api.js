@@ -19,6 +19,8 @@ export class ApiError extends Error {
 export const tokenEvents = new EventTarget();
 
 async function call(method, path, { query, body, key, token = savedToken(), asFile } = {}) {
+  // A view may still be loading when its user signs out.
+  if (!token) throw new ApiError(401, "no_token", "sign in first");
   const given = Object.entries(query ?? {}).flatMap(([name, values]) =>
     [values ?? []].flat().map((value) => [name, value]),
   );

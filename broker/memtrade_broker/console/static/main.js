@@ -47,6 +47,8 @@ function showPage() {
 }
 
 async function start(linkToken) {
+  me = null;
+  page?.close();
   if (linkToken !== null) forgetToken();
   const token = linkToken ?? savedToken();
   // Over plain HTTP to another machine, the form first asks whether to send the token.

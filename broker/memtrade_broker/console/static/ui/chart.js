@@ -120,17 +120,15 @@ class TimeChart extends HTMLElement {
     patch(
       this,
       h("div", slider, drawing, isReading && readOut(layout, index, readings)),
-      h(
-        "ul",
-        { class: "legend" },
-        readings.map((reading) => h("li", null, swatch(reading), reading.label)),
-      ),
+      h("ul", { class: "legend" }, readings.length > 1 && readings.map(legendEntry)),
     );
   }
 }
 
 const swatch = ({ color, dashed }) =>
   h("span", { class: dashed ? "swatch dashed" : "swatch", style: { color: `var(--${color})` } });
+
+const legendEntry = (reading) => h("li", null, swatch(reading), reading.label);
 
 function cursor({ times, layers, stacked, top, bottom, x, y }, index) {
   const at = x(times[index]);

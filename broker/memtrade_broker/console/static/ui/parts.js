@@ -100,12 +100,13 @@ export function notice(tone, text, action) {
 export const empty = (title, text, action) =>
   h("div", { class: "empty" }, h("h3", null, title), text && h("p", null, text), action);
 
-/** Leading zeros are faint, so that the eye lands on the digits that count. */
+/** Leading zeros are faint. Three digits follow them, or 43 would look less than 417. */
 export function money(nanousd) {
   if (nanousd == null) return NOTHING;
-  const [, zeros, digits] = /^(-?\$0\.00+(?=[1-9]))?(.*)$/.exec(usd(nanousd));
+  const [, zeros, digits] = /^(-?\$0\.00+)?(.*)$/.exec(usd(nanousd));
+  const width = zeros && nanousd ? Math.min(String(Math.abs(nanousd)).length, 3) : 0;
   const props = { class: "money", title: exactUsd(nanousd) };
-  return h("span", props, zeros && h("span", null, zeros), digits);
+  return h("span", props, zeros && h("span", null, zeros), digits.padEnd(width, "0"));
 }
 
 export function meter(share, text = percent(share)) {

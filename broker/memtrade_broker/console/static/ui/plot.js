@@ -61,14 +61,15 @@ export function shapes({ times, layers, stacked, x, y }) {
   return h("g", null, layers.map(shape));
 }
 
+/** The indices that have a value, split at each silence. */
 function unbrokenRuns(times, values) {
-  const steps = times.slice(1).map((time, at) => time - times[at]);
-  const isGap = (at) =>
-    steps[at] > GAP_STEPS * Math.max(steps[at - 1] ?? Infinity, steps[at + 1] ?? Infinity);
+  const known = [...values.keys()].filter((at) => values[at] != null);
+  const steps = known.slice(1).map((at, place) => times[at] - times[known[place]]);
+  const isGap = (place) =>
+    steps[place] > GAP_STEPS * Math.max(steps[place - 1] ?? Infinity, steps[place + 1] ?? Infinity);
   const runs = [];
-  values.forEach((value, at) => {
-    if (value == null) return;
-    if (values[at - 1] == null || isGap(at - 1)) runs.push([]);
+  known.forEach((at, place) => {
+    if (place === 0 || isGap(place - 1)) runs.push([]);
     runs.at(-1).push(at);
   });
   return runs;

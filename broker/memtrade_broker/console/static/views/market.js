@@ -29,7 +29,7 @@ export function market(page) {
     const scope = hasSeveral && zone === "any" ? ", in the dearest zone" : "";
     return [
       ui.heading("Market", {
-        about: "What idle memory costs, and how much of it is in use.",
+        about: "What idle memory costs, and how much is leased.",
         actions: [
           hasSeveral && ui.menu("Zone", options, zone, (chosen) => page.choose("zone", chosen)),
           rangePicker(page),

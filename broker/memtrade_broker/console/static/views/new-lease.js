@@ -11,8 +11,8 @@ import { toast } from "../ui/toast.js";
 const TYPING_PAUSE_MS = 250;
 const FIRST_REQUEST = { slabs: 4, duration_seconds: 3600 };
 const KINDS = [
-  ["slabs", "Slabs, for the SDK or the gateway"],
-  ["redis", "Redis stores, for any client"],
+  ["slabs", "Slabs"],
+  ["redis", "Redis stores, each with a URL"],
 ];
 const CONSTRAINTS = {
   capacity: "Not that much is for sale for this term. Ask for less, or wait in the queue.",
@@ -22,6 +22,8 @@ const CONSTRAINTS = {
   price: "The price is above your highest, or below what the machines ask.",
   funds: "The balance does not cover it. Ask the operator for a deposit.",
 };
+
+const firstZone = (zones) => (zones.find((each) => each.producers) ?? zones[0])?.zone;
 
 function fieldsFor(zones) {
   const zoneOptions = [...zones.map(({ zone }) => [zone, zone]), ["any", "Any zone"]];
@@ -41,12 +43,27 @@ function fieldsFor(zones) {
       parse: parse.term,
       hint: "Such as 10 min, 6 h or 2 d.",
     },
-    { name: "zone", label: "Zone", options: zoneOptions },
-    { name: "kind", label: "Kind", options: KINDS },
+    { name: "zone", label: "Zone", options: zoneOptions, value: firstZone(zones) },
+    {
+      name: "kind",
+      label: "Kind",
+      options: KINDS,
+      hint: "The SDK and the gateway take their own leases.",
+    },
     optional("name", "Name"),
     optional("spread", "Fewest machines", parse.wholeNumber, "So that losing one costs less."),
-    optional("max_price_nanousd_per_gib_hour", "Highest price", parse.nanousd, "$ per GiB-hour."),
-    optional("queue_seconds", "Wait in the queue", parse.seconds, "For so long, if need be."),
+    optional(
+      "max_price_nanousd_per_gib_hour",
+      "Highest price",
+      parse.nanousd,
+      "In dollars per GiB-hour.",
+    ),
+    optional(
+      "queue_seconds",
+      "Wait in the queue",
+      parse.seconds,
+      "Such as 10 min, if supply is short.",
+    ),
     { name: "auto_renew", label: "Renew by itself until released", type: "checkbox" },
   ];
 }
@@ -69,7 +86,7 @@ export function newLease(page) {
     const [zones, account] = await Promise.all([get("/zones"), get("/account")]);
     fields = fieldsFor(zones.data);
     const form = document.forms.lease;
-    const request = form ? read(form).request : { ...FIRST_REQUEST, zone: zones.data[0]?.zone };
+    const request = form ? read(form).request : { ...FIRST_REQUEST, zone: firstZone(zones.data) };
     try {
       return { account, offer: request && (await quote(request)) };
     } catch (error) {

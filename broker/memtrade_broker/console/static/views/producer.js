@@ -48,7 +48,7 @@ export function producer(page) {
         ["Leased", slabs(machine.leased_slabs), `Of ${slabs(machine.lendable_slabs)} lendable`],
         ["For sale", slabs(machine.free_slabs), "For the shortest term"],
         ["Earned", ui.money(machine.earned_nanousd), "In all, after commission"],
-        ["Reputation", machine.reputation.toFixed(2), "1.00 never takes memory back early"],
+        ["Reputation", machine.reputation.toFixed(2), "Falls when memory is revoked"],
       ),
       memoryCard(page, memory),
       forecastCard(forecast),
@@ -75,11 +75,11 @@ function forecastCard({ points, risk, shortfall, term_seconds, step_seconds }) {
     { label: "Stayed free", color: "blue", fill: true, value: (point) => point.actual_bytes },
     { label: "Forecast", color: "amber", dashed: true, value: (point) => point.forecast_bytes },
   ];
-  const score =
-    shortfall === null
-      ? ""
-      : `. ${percent(shortfall)} of it did not, against a risk of ${percent(risk)}`;
-  const about = `What was expected to stay free for the next ${duration(term_seconds)}${score}`;
+  const about = [
+    `The memory expected to stay free for ${duration(term_seconds)}, and what did.`,
+    shortfall !== null && ` Shortfall: ${percent(shortfall)}, against a risk of ${percent(risk)}.`,
+    points.every((point) => point.forecast_bytes === null) && " Forecasts need more history.",
+  ];
   const whenEmpty = `A point is added every ${duration(step_seconds)}.`;
   return ui.card(label, { about }, chart({ label, points, series, unit: BYTES, whenEmpty }));
 }
