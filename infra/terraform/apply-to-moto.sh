@@ -80,7 +80,8 @@ account prepare >moto.auto.tfvars.json
 
 terraform init >/dev/null
 # S3 Control puts the account's id before the endpoint's host. As the proxy, moto gets that too.
-export {HTTP_PROXY,http_proxy,HTTPS_PROXY,https_proxy}=$AWS_ENDPOINT_URL {NO_PROXY,no_proxy}=127.0.0.1
+export {HTTP_PROXY,http_proxy,HTTPS_PROXY,https_proxy}="$AWS_ENDPOINT_URL"
+export {NO_PROXY,no_proxy}=127.0.0.1
 terraform apply -auto-approve -parallelism=30 "$@"
 account check-applied terraform.tfstate "$TF_VAR_packages_directory"
 say "A second plan must change nothing."
