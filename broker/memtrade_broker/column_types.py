@@ -1,13 +1,14 @@
 """How the broker's immutable values are stored in one column each."""
 
-import functools
 import json
+import struct
 from dataclasses import astuple
+from itertools import accumulate, pairwise
 from typing import Any
 
 from sqlalchemy import Dialect, LargeBinary, Text, TypeDecorator
 
-from memtrade_broker.forecast.outlook import Outlook
+from memtrade_broker.forecast.outlook import Model, Outlook
 from memtrade_broker.forecast.series import Series
 from memtrade_broker.forecast.supply import Forecast, SupplyHistory
 from memtrade_broker.ledger.meter import Meter, Slab
@@ -56,17 +57,38 @@ class TrackRecordText(TypeDecorator[TrackRecord]):
         return TrackRecord(at_us, kept, revoked, tuple(map(tuple, reports)))
 
 
-class ForecastText(TypeDecorator[Forecast]):
-    impl = Text
+class ForecastBytes(TypeDecorator[Forecast]):
+    """A line of JSON, then the tables packed: every heartbeat reads hundreds of numbers."""
+
+    impl = LargeBinary
     cache_ok = True
 
-    def process_bind_param(self, value: Forecast | None, dialect: Dialect) -> str | None:
+    def process_bind_param(self, value: Forecast | None, dialect: Dialect) -> bytes | None:
         if value is None:
             return None
-        return json.dumps([value.outlook.to_json(), value.step, value.capacity_mib])
+        outlook = value.outlook
+        rows = (*outlook.bounds, *outlook.blends)
+        head = [
+            outlook.model and astuple(outlook.model),
+            outlook.latest_share,
+            (value.step, value.capacity_mib, len(outlook.bounds)),
+            [len(row) for row in rows],
+        ]
+        numbers = [number for row in rows for number in row]
+        return json.dumps(head).encode() + b"\n" + struct.pack(f"<{len(numbers)}d", *numbers)
 
     def process_result_value(self, value: Any, dialect: Dialect) -> Forecast | None:
-        return None if value is None else _parse_forecast(value)
+        if value is None:
+            return None
+        head, _, packed = bytes(value).partition(b"\n")
+        model, latest_share, (step, capacity_mib, horizons), lengths = json.loads(head.decode())
+        if model is not None:
+            ar, differences, ma, mean_share = model
+            model = Model(tuple(ar), differences, tuple(ma), mean_share)
+        numbers = struct.unpack(f"<{sum(lengths)}d", packed)
+        rows = tuple([numbers[start:end] for start, end in pairwise([0, *accumulate(lengths)])])
+        outlook = Outlook(model, latest_share, rows[:horizons], rows[horizons:])
+        return Forecast(outlook, step, capacity_mib)
 
 
 class PartitionMapText(TypeDecorator[PartitionMap]):
@@ -95,10 +117,3 @@ class SeriesBytes(TypeDecorator[Series]):
 
     def process_result_value(self, value: Any, dialect: Dialect) -> Series:
         return Series.from_bytes(bytes(value))
-
-
-@functools.lru_cache(maxsize=1024)
-def _parse_forecast(text: str) -> Forecast:
-    """One placement after another reads the same best producers."""
-    outlook, step, capacity_mib = json.loads(text)
-    return Forecast(Outlook.from_json(outlook), step, capacity_mib)

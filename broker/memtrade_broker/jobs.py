@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
+from memtrade_broker import interpreter
 from memtrade_broker.background import repeating
 from memtrade_broker.changes import ChangeFeed
 from memtrade_broker.forecast.refresher import Refresher
@@ -15,6 +16,7 @@ from memtrade_broker.upkeep import Upkeep
 
 @contextmanager
 def running(market: Market, pricer: Pricer) -> Iterator[None]:
+    interpreter.tune()
     with ExitStack() as stack:
         for part in (ChangeFeed(market), pricer, Upkeep(market), Refresher(market)):
             stack.enter_context(part.running())

@@ -54,7 +54,7 @@ class Table(DeclarativeBase):
         ProducerState: String,
         Meter: column_types.MeterText,
         SupplyHistory: column_types.HistoryText,
-        Forecast: column_types.ForecastText,
+        Forecast: column_types.ForecastBytes,
         PartitionMap: column_types.PartitionMapText,
         Series: column_types.SeriesBytes,
         TrackRecord: column_types.TrackRecordText,

@@ -15,6 +15,7 @@ from memtrade_broker.forecast import views as forecasts
 from memtrade_broker.market import Transaction
 from memtrade_broker.metrics.requests import LONG_POLL
 from memtrade_broker.producers import assignments, heartbeats, service
+from memtrade_broker.producers.shortcut import MachineRoute
 from memtrade_broker.producers.views import show
 from memtrade_broker.tables import ProducerRow
 from memtrade_protocol.models import (
@@ -29,6 +30,57 @@ from memtrade_protocol.models import (
 from memtrade_protocol.models.common import MAX_TERM_SECONDS, Id
 
 router = APIRouter(prefix="/producers", tags=["producers"])
+
+
+async def send_heartbeat(call: ProducerCall, producer_id: PathId, body: Heartbeat) -> Producer:
+    """Safe to repeat as it is, so an Idempotency-Key is ignored."""
+
+    def changing_grants(tx: Transaction) -> Producer:
+        producer = service.lock(tx, call.caller, producer_id, own=True)
+        service.heartbeat(tx, producer, body)
+        return show(tx, producer)
+
+    runner, beat = call.runner, heartbeats.Beat(call.caller, producer_id, body)
+    outcome: heartbeats.Outcome = await runner.run_with_others("rows", heartbeats.take_many, beat)
+    if outcome == "passed_over":
+        outcome = await runner.run("rows", partial(heartbeats.take_one, beat=beat))
+    if outcome == "passed_over":
+        raise NotFound("producer", producer_id)
+    return outcome if isinstance(outcome, Producer) else await runner.run("market", changing_grants)
+
+
+async def read_assignments(
+    call: ProducerCall,
+    producer_id: PathId,
+    after_version: AfterVersion = None,
+    wait_seconds: WaitSeconds = 0,
+) -> Assignments:
+    """Every grant that the producer should be serving."""
+    question = assignments.Question(call.caller, producer_id)
+
+    async def read() -> Assignments:
+        return await call.runner.run_with_others("read", assignments.answer, question)
+
+    if after_version is not None and wait_seconds:
+        # Watching starts before the first read, so that no change falls between the two.
+        with call.runner.market.watchers.watch(producer_id, after_version) as woken:
+            if (found := await read()).version > after_version:
+                return found
+            call.scope[LONG_POLL] = True
+            with suppress(TimeoutError):
+                async with asyncio.timeout(wait_seconds):
+                    await woken.wait()
+    return await read()
+
+
+# First, since routes are tried in order.
+for _method, _name, _endpoint in (
+    ("POST", "heartbeat", send_heartbeat),
+    ("GET", "grants", read_assignments),
+):
+    router.add_api_route(
+        f"/{{producer_id}}/{_name}", _endpoint, methods=[_method], route_class_override=MachineRoute
+    )
 
 
 @router.post("", status_code=201)
@@ -65,49 +117,6 @@ async def read_forecast(
     return await call.read(
         lambda tx: forecasts.show(tx, service.find(tx, call.caller, producer_id), last_seconds)
     )
-
-
-@router.post("/{producer_id}/heartbeat")
-async def send_heartbeat(call: ProducerCall, producer_id: PathId, body: Heartbeat) -> Producer:
-    """Safe to repeat as it is, so an Idempotency-Key is ignored."""
-
-    def changing_grants(tx: Transaction) -> Producer:
-        producer = service.lock(tx, call.caller, producer_id, own=True)
-        service.heartbeat(tx, producer, body)
-        return show(tx, producer)
-
-    runner, beat = call.runner, heartbeats.Beat(call.caller, producer_id, body)
-    outcome: heartbeats.Outcome = await runner.run_with_others("rows", heartbeats.take_many, beat)
-    if outcome == "passed_over":
-        outcome = await runner.run("rows", partial(heartbeats.take_one, beat=beat))
-    if outcome == "passed_over":
-        raise NotFound("producer", producer_id)
-    return outcome if isinstance(outcome, Producer) else await runner.run("market", changing_grants)
-
-
-@router.get("/{producer_id}/grants")
-async def read_assignments(
-    call: ProducerCall,
-    producer_id: PathId,
-    after_version: AfterVersion = None,
-    wait_seconds: WaitSeconds = 0,
-) -> Assignments:
-    """Every grant that the producer should be serving."""
-    question = assignments.Question(call.caller, producer_id)
-
-    async def read() -> Assignments:
-        return await call.runner.run_with_others("read", assignments.answer, question)
-
-    if after_version is not None and wait_seconds:
-        # Watching starts before the first read, so that no change falls between the two.
-        with call.runner.market.watchers.watch(producer_id, after_version) as woken:
-            if (found := await read()).version > after_version:
-                return found
-            call.scope[LONG_POLL] = True
-            with suppress(TimeoutError):
-                async with asyncio.timeout(wait_seconds):
-                    await woken.wait()
-    return await read()
 
 
 @router.post("/{producer_id}/drain")

@@ -230,7 +230,7 @@ def _create_producers() -> None:
         sa.Column("bandwidth", sa.BigInteger(), nullable=False),
         sa.Column("traffic", sa.BigInteger(), nullable=False),
         sa.Column("history", sa.Text(), nullable=False),
-        sa.Column("forecast", sa.Text(), nullable=True),
+        sa.Column("forecast", sa.LargeBinary(), nullable=True),
         sa.Column("sellable_slabs", sa.BigInteger(), nullable=False),
         sa.Column("leased_slabs", sa.BigInteger(), nullable=False),
         sa.Column("reserved_bandwidth", sa.BigInteger(), nullable=False),
