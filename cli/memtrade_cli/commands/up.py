@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 DEFAULT_PORT = 8470
 MAX_PRODUCERS = 64
 WATCH_INTERVAL_SECONDS = 0.2
-# Someone may be looking at the console, whose charts should fill within a minute.
-WATCHED_BROKER = {"sample_interval": "3s"}
+# Someone may be looking at the console, whose charts and bills should move within a minute.
+WATCHED_BROKER = {"sample_interval": "3s", "settle_interval": "15s"}
 
 app = typer.Typer()
 

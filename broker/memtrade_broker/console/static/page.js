@@ -51,7 +51,13 @@ export class Page {
     else this.query.delete(name);
     const query = String(this.query);
     history.replaceState(null, "", `${location.hash.split("?")[0] || "#/"}${query && "?"}${query}`);
-    return this.refresh();
+    this.reload();
+  }
+
+  /** A refresh that the user is waiting for, so the page shows that it is under way. */
+  reload() {
+    this.#root.setAttribute("aria-busy", true);
+    this.refresh();
   }
 
   refresh = async () => {

@@ -67,7 +67,7 @@ export class Pager {
 
   #turn(cursors) {
     this.#cursors = cursors;
-    this.#page.refresh();
+    this.#page.reload();
   }
 }
 
