@@ -15,6 +15,7 @@ SUITES = [
     "beyond_memory",
     "cache_speed",
     "cache_space",
+    "fleet",
     "gateway_speed",
     "give_back",
     "hit_ratio",
@@ -27,21 +28,28 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
     parser.add_argument("--json", action="store_true")
+    parser.add_argument("--producers", type=int, default=10_000, help="for fleet")
+    parser.add_argument("--seconds", type=int, default=40, help="of each leasing phase of fleet")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no suite {', '.join(unknown)}; choose from {', '.join(SUITES)}")
+    if arguments.producers < 100 or arguments.seconds < 1:
+        parser.error("give at least 100 producers and 1 second")
+    options = {"fleet": {"producers": arguments.producers, "seconds": arguments.seconds}}
 
     figures: list[Figure] = []
     for suite in arguments.suites or SUITES:
         with Console(stderr=True).status(f"Measuring {suite}", refresh_per_second=1):
-            figures += importlib.import_module(f"benchmarks.{suite}").measure()
+            module = importlib.import_module(f"benchmarks.{suite}")
+            figures += module.measure(**options.get(suite, {}))
     if arguments.json:
         print(json.dumps([dataclasses.asdict(it) | {"is_met": it.is_met} for it in figures]))
         return
     table = Table("Measure", "Result", "Target", "", "Detail", box=None)
     for figure in figures:
         verdict = "[green]met" if figure.is_met else "[red]MISSED"
-        cells = figure.name, f"{figure.value:.3g}", figure.target, figure.target and verdict
+        value = f"{figure.value:,.0f}" if figure.value >= 999.5 else f"{figure.value:.3g}"
+        cells = figure.name, value, figure.target, figure.target and verdict
         table.add_row(*cells, figure.detail)
     Console().print(table)
 

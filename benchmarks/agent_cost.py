@@ -3,12 +3,11 @@
 The slabs are empty, so resident memory is all overhead. The broker's cost is not included.
 """
 
-import os
 import time
 from pathlib import Path
 
 from benchmarks.figures import Figure
-from benchmarks.peers import one_producer_market, resident_bytes
+from benchmarks.peers import cpu_seconds, one_producer_market, resident_bytes
 from memtrade_producer.control import AgentStatus, Order, ask
 from memtrade_protocol.client import BrokerClient
 from memtrade_protocol.models import LeaseCreate
@@ -19,12 +18,6 @@ SETTLE_SECONDS = 5.0
 MEASURED_SECONDS = 60
 TARGET_CPU_PERCENT = 1.0
 TARGET_RESIDENT_MIB = 80.0
-
-
-def _cpu_seconds(pid: int) -> float:
-    """User and system time of all threads, and of any children that have ended."""
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
 
 
 def _status(state_dir: Path) -> AgentStatus:
@@ -40,14 +33,14 @@ def measure() -> list[Figure]:
         state_dir = market.producers[0].state_dir
         status = _status(state_dir)
         pids = [status.pid, status.slabd_pid]
-        before, started = [_cpu_seconds(pid) for pid in pids], time.monotonic()
+        before, started = [cpu_seconds(pid) for pid in pids], time.monotonic()
         samples = []
         for _ in range(MEASURED_SECONDS):
             time.sleep(1)
             samples.append([resident_bytes(pid) / MIB for pid in pids])
         seconds = time.monotonic() - started
         cpu = [
-            100 * (_cpu_seconds(pid) - at) / seconds for pid, at in zip(pids, before, strict=True)
+            100 * (cpu_seconds(pid) - at) / seconds for pid, at in zip(pids, before, strict=True)
         ]
         assert _status(state_dir).leased_slabs == LEASED_SLABS
     peak = max(samples, key=sum)

@@ -122,5 +122,11 @@ def gateway(market: LocalMarket, *flags: str) -> Iterator[RedisPeer]:
             it.terminate()
 
 
+def cpu_seconds(pid: int) -> float:
+    """User and system time of all threads, and of any children that have ended."""
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+
+
 def resident_bytes(pid: int) -> int:
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
