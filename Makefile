@@ -7,6 +7,7 @@ export PYO3_BUILD_EXTENSION_MODULE := 1
 
 ARGS ?=
 WORKERS ?= 2
+BIOME := cd broker/memtrade_broker/console && npx --yes @biomejs/biome@2.6.11
 
 .PHONY: help demo test test-kernel test-install test-console test-terraform test-cloud test-packages
 .PHONY: deb lint format bench setup constraints clean
@@ -55,12 +56,14 @@ lint: setup ## Check formatting, types, imports and lints
 	ruff check
 	mypy
 	lint-imports
+	$(BIOME) ci --error-on-warnings
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 
-format: setup ## Format the Python and Rust code
+format: setup ## Format the Python, JavaScript and Rust code
 	ruff check --fix-only
 	ruff format
+	$(BIOME) check --write
 	cargo fmt --all
 
 bench: setup ## Measure against Redis; ARGS go to `python -m benchmarks`

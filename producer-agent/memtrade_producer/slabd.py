@@ -91,9 +91,13 @@ class Slabd:
         watch: dict[str, Any],
         on_change: Callable[[], object] = lambda: None,
         stores: dict[str, Any] | None = None,
+        log_format: str = "text",
     ) -> None:
         self._process = subprocess.Popen(
-            [find_slabd()], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env={}
+            [find_slabd()],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={"MEMTRADE_LOG_FORMAT": log_format},
         )
         assert self._process.stdin is not None
         assert self._process.stdout is not None

@@ -80,7 +80,14 @@ class StoreManager:
     def _start(self, address: str) -> None:
         self._watch = self._wanted_watch()
         stores = self._site.for_slabd() if self._site else None
-        self.slabd = Slabd(address, self._settings.bandwidth, self._watch, self._wake, stores)
+        self.slabd = Slabd(
+            address,
+            self._settings.bandwidth,
+            self._watch,
+            self._wake,
+            stores,
+            self._settings.log_format,
+        )
         self._noted = SlabdStatus()
 
     def _find_pools(self, now: float) -> None:
