@@ -67,7 +67,7 @@ def run(producers: int, seconds: float) -> Run:
         with closing(Market(BrokerSettings(database=database))) as market:
             fleet = populate(market, producers)
             sizes = growth.table_bytes(market)
-            _avoid_a_step_end(START_SECONDS + WARM_UP_SECONDS + POLL_WAIT_SECONDS + seconds)
+            _pass_a_step_end_within(START_SECONDS + WARM_UP_SECONDS + POLL_WAIT_SECONDS + seconds)
             with ExitStack() as stack:
                 pids, clients = _start(stack, database, fleet, replicas, log)
                 phases = _phases(market, fleet, clients, pids, seconds)
@@ -108,16 +108,18 @@ def _phases(
         time.sleep(POLL_WAIT_SECONDS)
     with _measuring(market, pids) as leasing:
         leasing.lease_seconds = _lease(clients, seconds)
-    end_a_step(market, fleet.identities)
+    if not _pass_a_step_end_within(START_SECONDS + seconds):
+        end_a_step(market, fleet.identities)
     with _measuring(market, pids) as step_end:
         step_end.lease_seconds = _lease(clients, seconds)
     return [alone, leasing, step_end]
 
 
-def _avoid_a_step_end(seconds: float) -> None:
-    """The last phase has one of its own making, so that every run does the same work."""
-    if (left_seconds := -time.time() % STEP_SECONDS) < seconds:
+def _pass_a_step_end_within(seconds: float) -> bool:
+    """Waits for the clock's, if one is that near, so that only the last phase has one."""
+    if is_near := (left_seconds := -time.time() % STEP_SECONDS) < seconds:
         time.sleep(left_seconds)
+    return is_near
 
 
 @contextmanager

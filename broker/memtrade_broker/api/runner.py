@@ -15,7 +15,7 @@ from memtrade_broker.market import Access, Market, Transaction
 # Bounds how long a batch keeps its rows from others.
 MAX_BATCH_SIZE = 128
 # Once requests overlap, this much waiting makes batches worth their round trips.
-GATHER_SECONDS = 0.02
+GATHER_SECONDS = 0.05
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

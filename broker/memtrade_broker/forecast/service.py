@@ -6,7 +6,7 @@ A history's row is locked after its producer's, or alone and without waiting.
 import math
 from dataclasses import dataclass, replace
 
-from sqlalchemy import delete, func, select
+from sqlalchemy import bindparam, delete, func, insert, select, update
 
 from memtrade_broker.clock import SECOND_US, to_us
 from memtrade_broker.forecast.outlook import HISTORY_STEPS, STEP_SECONDS, Outlook
@@ -24,6 +24,11 @@ SHOWN_TERM_SECONDS = 3600
 """The term of the forecasts that are kept, to be shown against what happened."""
 
 _FIRST_DUE = select(func.min(HistoryRow.due_us))
+_IS_ITS_HISTORY = HistoryRow.producer_id == bindparam("id")
+_LOCK_HISTORY = (
+    select(HistoryRow.free_mib, HistoryRow.due_us).where(_IS_ITS_HISTORY).with_for_update()
+)
+_UPDATE_HISTORY = update(HistoryRow).where(_IS_ITS_HISTORY)
 
 
 @dataclass(frozen=True)
@@ -126,15 +131,19 @@ def _next_tuning_us(tuned_us: int | None) -> int:
 
 
 def _close_step(tx: Transaction, producer: ProducerRow, step: int, lowest_mib: int) -> None:
-    row = tx.session.get(HistoryRow, producer.id, with_for_update=True)
-    if row is None:
-        row = HistoryRow(producer_id=producer.id, free_mib=Series(), forecast_mib=Series())
-        tx.session.add(row)
-    row.free_mib = row.free_mib.append(step, lowest_mib)
-    row.extended_us = tx.now_us
+    key = {"id": producer.id}
+    row = tx.connection.execute(_LOCK_HISTORY, key).first()
+    series, due_us = row or (Series(), None)
+    series = series.append(step, lowest_mib)
     needed_steps = min(tx.settings.new_producer_period / STEP_SECONDS, HISTORY_STEPS / 2)
-    if row.due_us is None and (producer.forecast or _seen_steps(row.free_mib) >= needed_steps):
-        row.due_us = tx.now_us
+    if due_us is None and (producer.forecast or _seen_steps(series) >= needed_steps):
+        due_us = tx.now_us
+    values = {"free_mib": series, "extended_us": tx.now_us, "due_us": due_us}
+    if row is None:
+        first = insert(HistoryRow).values(producer_id=producer.id, forecast_mib=Series())
+        tx.connection.execute(first, values)
+    else:
+        tx.connection.execute(_UPDATE_HISTORY, key | values)
 
 
 def _seen_steps(series: Series) -> int:

@@ -1,6 +1,6 @@
 """What each producer has for sale, and in which zones."""
 
-from sqlalchemy import ColumnElement, func, select
+from sqlalchemy import ColumnElement, bindparam, func, select
 
 from memtrade_broker.errors import Invalid
 from memtrade_broker.leases import placement
@@ -10,6 +10,15 @@ from memtrade_protocol.models import ANY_ZONE, ProducerState
 
 # Placement works availability out afresh, so the index need not follow every slab.
 AVAILABILITY_STEP = 0.05
+
+# One step through the index for each zone, where DISTINCT would read every producer.
+_NEXT_ZONE = (
+    select(ProducerRow.zone)
+    .where(ProducerRow.state == bindparam("state"), ProducerRow.zone > bindparam("after"))
+    .where(ProducerRow.last_heartbeat_us.is_not(None))
+    .order_by(ProducerRow.zone)
+    .limit(1)
+)
 
 
 def refresh(producer: ProducerRow) -> None:
@@ -108,12 +117,8 @@ def _known_zones(tx: Transaction) -> list[str]:
 
 
 def _zones_heard_from(tx: Transaction, state: ProducerState) -> list[str]:
-    # One step through the index for each zone, where DISTINCT would read every producer.
-    heard = select(ProducerRow.zone).where(
-        ProducerRow.state == state, ProducerRow.last_heartbeat_us.is_not(None)
-    )
-    first = heard.order_by(ProducerRow.zone).limit(1)
     zones: list[str] = []
-    while zone := tx.session.scalar(first.where(ProducerRow.zone > (zones[-1] if zones else ""))):
+    zone: str | None = ""
+    while zone := tx.session.scalar(_NEXT_ZONE, {"state": state, "after": zone}):
         zones.append(zone)
     return zones
