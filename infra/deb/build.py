@@ -92,7 +92,7 @@ def _own_files(name: str, root: Path) -> Path:
 
 def _add_python(python: python_tree.Interpreter, roots: dict[str, Path], work: Path) -> None:
     """Fetching and compiling the dependencies is most of the work, so it is kept for next time."""
-    inputs = (CHECKOUT / "pyproject.toml", CHECKOUT / "constraints.txt", HERE / "python_tree.py")
+    inputs = (CHECKOUT / "pyproject.toml", *python_tree.CONSTRAINTS, HERE / "python_tree.py")
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()
     kept = work / f"python{python.version}-{digest[:16]}"
     wheel = python_tree.build_wheel(work / "staging/wheel")

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from infra.deb.tools import CHECKOUT, files_in, run
+from infra.deb.tools import CHECKOUT, HERE, files_in, run
 
 PREFIX = Path("usr/lib/memtrade")
+CONSTRAINTS = (CHECKOUT / "constraints.txt", HERE / "constraints.txt")
 # The agent's few dependencies are the broker's too, so they are in the common package.
 EXTRAS = {"common": "producer", "broker": "producer,broker"}
 # Their test suites are a third of their size. NumPy's stays, since its own modules import from it.
@@ -53,7 +54,7 @@ def fetch_dependencies(python: Interpreter, wheel: Path, directory: Path) -> Non
         run(
             *(sys.executable, "-m", "pip", "--python", python.path, "install", "--quiet"),
             *("--only-binary=:all:", "--no-compile", "--ignore-installed", "--no-warn-conflicts"),
-            *("--root-user-action=ignore", "--constraint", CHECKOUT / "constraints.txt"),
+            *("--root-user-action=ignore", *(f"--constraint={it}" for it in CONSTRAINTS)),
             *("--target", directory / name, f"{wheel}[{extras}]"),
         )
         # The scripts in bin name the interpreter of this build, and none of them is needed.

@@ -10,7 +10,7 @@ RELEASE = "bookworm"
 CONTENTS = {
     # Neither a compiler nor pip. redis-tools has the server too, but no service that starts it.
     "server": "systemd,dbus,python3.11,kmod,ca-certificates,curl,redis-tools",
-    "dkms": "dkms,linux-headers-amd64",
+    "dkms": "dkms,linux-headers-amd64,pahole",
 }
 CLEAN_ENVIRONMENT = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "LANG": "C.UTF-8", "HOME": "/root"}
 

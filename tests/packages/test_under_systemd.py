@@ -29,6 +29,7 @@ swap = "zram:128MiB"
 silo_module = "/scratch/silo.ko"
 services = [{ unit = "idle.service", chunk = "8MiB" }]
 """
+IDLE_UNIT = "[Service]\nExecStart=/scratch/quarter_hot 64\nNice=19"
 USE_SLABS = """
 import memtrade
 with memtrade.Client() as market, market.cache("64MiB", timeout="1m") as cache:
@@ -100,6 +101,7 @@ def fleet(packages, tmp_path_factory):
         machine = Machine(guest, root, packages)
         machine.boot()
         machine.output("ln -s /usr/bin/redis-check-rdb /usr/local/bin/redis-server")
+        machine.output(f"echo '{IDLE_UNIT}' > /etc/systemd/system/idle.service")
         fleet = Fleet(machine)
         fleet.paths_before = machine.written_paths()
         yield fleet
@@ -187,7 +189,7 @@ def test_slabs_are_served(fleet):
 
 def test_the_hardened_agent_harvests_another_unit_into_its_swap(fleet):
     machine = fleet.machine
-    machine.output("systemd-run --unit=idle --property=Nice=19 /scratch/quarter_hot 64")
+    machine.output("systemctl start idle")
 
     machine.wait_for("test $(cat /sys/fs/cgroup/*/idle.service/memory.swap.current) -gt 4000000")
 
@@ -198,10 +200,11 @@ def test_the_hardened_agent_harvests_another_unit_into_its_swap(fleet):
 def test_a_killed_agent_is_cleaned_up_after_and_started_again(fleet):
     machine = fleet.machine
     machine.output("sed -i 's|zram:128MiB|silo:/dev/vda|' /etc/memtrade/producer.toml")
+    pid = machine.unit(PRODUCER, "MainPID")
 
-    machine.output(f"kill -KILL {machine.unit(PRODUCER, 'MainPID')}")
+    machine.output(f"kill -KILL {pid}")
 
-    machine.wait_until(lambda: machine.unit(PRODUCER, "NRestarts") == "1", "a restart")
+    machine.wait_until(lambda: machine.unit(PRODUCER, "MainPID") not in ("0", pid), "a restart")
     assert "zram" not in fleet.swap_devices()
     fleet.wait_for_store()
     machine.wait_until(lambda: fleet.swap_devices() == "silo0", "swap on Silo")
@@ -234,7 +237,7 @@ def test_an_upgrade_restarts_both_and_keeps_identity_and_settings(fleet):
     assert {machine.unit(unit, "MainPID") for unit in (PRODUCER, BROKER)}.isdisjoint({"0", *pids})
     fleet.wait_for_broker()
     fleet.wait_for_store()
-    assert len(machine.call(fleet.operator, "GET", "/producers")["items"]) == 1
+    assert len(machine.call(fleet.operator, "GET", "/producers")["data"]) == 1
 
 
 def test_removal_restores_swap_and_cgroups(fleet):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from infra.deb.python_tree import CONSTRAINTS
 from memtrade_broker.settings import BrokerSettings
 from memtrade_producer.settings import ProducerSettings
 from tests.kernel.guest import KERNELS, ROOT, kernel_headers
@@ -75,7 +76,7 @@ def test_a_broker_is_used_upgraded_and_purged_without_a_trace(server):
     assert set(server.output("stat -c %U /var/lib/memtrade-broker/*").split()) == {"memtrade"}
     assert "with sudo" in server.run("runuser -u nobody -- memtrade broker init").stderr
     server.output("""cd /etc/memtrade; echo 'MEMTRADE_DATABASE="~/a&b $c.db"' > broker.env""")
-    assert "a&b $c.db" in server.output("memtrade broker migrate")
+    server.output("memtrade broker migrate; test -s '/var/lib/memtrade-broker/a&b $c.db'")
     server.output("dpkg --remove memtrade-broker; test -s /var/lib/memtrade-broker/broker.db")
     server.output(f"dpkg --purge memtrade-{ALL}")
     assert server.output(INVENTORY).splitlines() == before
@@ -100,7 +101,7 @@ def test_a_producer_needs_no_broker_package_and_stays_until_its_changes_are_undo
 def test_what_is_bundled_is_pinned_and_credited_and_names_no_build_directory(server):
     server.output(install("first", ALL))
     tree = server.path / "usr/lib/memtrade"
-    pins = re.findall(r"(.+)==(.+)", (ROOT / "constraints.txt").read_text())
+    pins = re.findall(r"(.+)==(\S+)", "\n".join(it.read_text() for it in CONSTRAINTS))
     credits = server.output("cat /usr/share/doc/memtrade-*/copyright")
 
     bundled = {tuple(it.stem.split("-")) for it in tree.glob("lib/*/site-packages/*.dist-info")}
