@@ -120,7 +120,8 @@ def _only_after_success(request, fleet):
 def make_certificate(directory):
     command = (
         "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=broker"
-        " -addext subjectAltName=IP:127.0.0.1 -keyout broker.key -out broker.crt"
+        " -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
+        " -keyout broker.key -out broker.crt"
     )
     subprocess.run(command.split(), cwd=directory, check=True, capture_output=True)
 

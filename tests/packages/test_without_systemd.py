@@ -63,7 +63,8 @@ def test_a_broker_is_used_upgraded_and_purged_without_a_trace(server):
     assert server.run("command -v cc gcc pip pip3").stdout == ""
     before = server.output(INVENTORY).splitlines()
     server.output(install("first", ALL))
-    server.output("systemd-analyze verify /lib/systemd/system/memtrade-*.service")
+    verify = "mount -t tmpfs run /run; systemd-analyze verify /lib/systemd/system/memtrade-* 2>&1"
+    assert server.output(verify) == ""
     assert server.output("memtrade --version") == f"memtrade {VERSION}"
     assert 0.3 < float(server.output(f"{PYTHON} -c '{FORECAST}'")) <= 0.5
     server.output(f"runuser -u memtrade -- {PYTHON} -c '{MAKE_FIRST_SCHEMA}'")
