@@ -42,7 +42,7 @@ test-console: setup ## Drive the web console in Chromium; ARGS go to pytest
 test-terraform: ## Check the Terraform modules: fmt, validate and test
 	infra/terraform/check.sh
 
-test-cloud: setup ## Apply and destroy the Terraform example against moto on loopback
+test-cloud: ## Apply and destroy the Terraform example against moto on loopback
 	infra/terraform/apply-to-moto.sh
 
 test-packages: deb ## Install, upgrade and purge the packages under systemd, in QEMU

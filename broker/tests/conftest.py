@@ -15,7 +15,7 @@ from memtrade_broker.server import Server
 from memtrade_broker.settings import BrokerSettings
 from tests.support.postgres import postgres_server
 
-pytest.register_assert_rewrite("broker.tests.world")
+pytest.register_assert_rewrite("broker.tests.brokers", "broker.tests.world")
 
 from broker.tests.world import World, audit  # noqa: E402
 

@@ -27,6 +27,8 @@ from memtrade_protocol.errors import (
 from memtrade_protocol.models import Problem
 
 DEFAULT_TIMEOUT_SECONDS = 10.0
+# Idle connections outlast the pause between heartbeats, but not a load balancer's patience.
+CONNECTION_LIMITS = httpx.Limits(max_connections=100, keepalive_expiry=55)
 RETRY_PAUSES_SECONDS = (0.1, 0.4)
 DEFAULT_RETRY_AFTER_SECONDS = 1.0
 MIN_RETRY_AFTER_SECONDS = 0.1
@@ -64,6 +66,7 @@ class BrokerHttp:
                 trust_env=not is_loopback(httpx.URL(self.url).host),
                 verify=self._trust,
                 follow_redirects=False,
+                limits=CONNECTION_LIMITS,
             )
         except (ImportError, OSError, ValueError, httpx.InvalidURL) as error:
             raise InvalidInput(
