@@ -62,7 +62,7 @@ def run(producers: int, seconds: float) -> Run:
     if find_programs() is None:
         raise SystemExit("this benchmark needs PostgreSQL: sudo apt-get install postgresql")
     replicas, log = math.ceil(producers / PRODUCERS_PER_REPLICA), agents.Log()
-    with postgres_server() as postgres:
+    with postgres_server(fsync=True) as postgres:
         database = postgres.create_database()
         with closing(Market(BrokerSettings(database=database))) as market:
             fleet = populate(market, producers)

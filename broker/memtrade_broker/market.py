@@ -55,6 +55,8 @@ class Market:
         self.watchers = Watchers()
         self.queue_has_work = False
         """Tells upkeep to look at the queue early. Any broker's next round would anyway."""
+        self.turned_a_heartbeat_away = False
+        """Tells upkeep that silence proves nothing just now."""
         self.upkeep_bell = threading.Event()
 
     def close(self) -> None:

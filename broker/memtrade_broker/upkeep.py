@@ -56,7 +56,7 @@ class Upkeep:
         wait_us = self._round_interval_us - abs(now_us - last_round_us)
         if lease_due_us is not None:
             wait_us = min(wait_us, lease_due_us - now_us)
-        if wait_us <= 0 or (queue_has_work and has_queue):
+        if wait_us <= 0 or (queue_has_work and has_queue) or self._market.turned_a_heartbeat_away:
             return self.round()
         self._was_down = False
         return wait_us / SECOND_US
@@ -110,9 +110,10 @@ class Upkeep:
                 log.exception("upkeep failed")
 
     def _note_uptime(self, tx: Transaction) -> None:
-        """A broker that was away starts the silence clocks again only if no other kept going."""
+        """Silence counts afresh after an overload, or a gap that no other broker filled."""
+        was_deaf, self._market.turned_a_heartbeat_away = self._market.turned_a_heartbeat_away, False
         longest_gap_us = 2 * self._round_interval_us if self._was_down else self._outage_us
-        if abs(tx.now_us - tx.state.up_until_us) > longest_gap_us:
+        if was_deaf or abs(tx.now_us - tx.state.up_until_us) > longest_gap_us:
             tx.state.up_since_us = tx.now_us
             tx.state.all_heard_us = 0  # The clock may have been set back.
         tx.state.up_until_us = tx.now_us

@@ -3,6 +3,7 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from unittest.mock import Mock
 
 import pytest
 from sqlalchemy import select, text
@@ -12,7 +13,7 @@ from memtrade_broker import changes
 from memtrade_broker import market as markets
 from memtrade_broker.accounts.service import Caller
 from memtrade_broker.api.runner import Runner
-from memtrade_broker.errors import NotFound
+from memtrade_broker.errors import NotFound, Unavailable
 from memtrade_broker.market import Market
 from memtrade_broker.producers import heartbeats
 from memtrade_broker.tables import HistoryRow, ProducerRow
@@ -81,6 +82,22 @@ def test_a_broker_that_starts_gives_producers_more_time_only_after_an_outage(wor
         world.run(HEARTBEAT_SECONDS)
         Upkeep(world.market).round()
     world.run(1)
+    assert machine.show().state == "lost"
+
+
+@on_sqlite
+def test_a_producer_that_a_busy_broker_turns_away_is_not_lost(world, monkeypatch):
+    machine = world.machine(1)
+    machine.silent = True
+    world.run(TIMEOUT_SECONDS)
+    with monkeypatch.context() as overloaded:
+        overloaded.setattr(Runner, "run_with_others", Mock(side_effect=Unavailable("busy", "busy")))
+        beat = machine.load | {"lendable_slabs": 1}
+        reply = world.call(machine.client, "POST", f"/producers/{machine.id}/heartbeat", json=beat)
+    assert reply.status_code == 503
+    world.run(TIMEOUT_SECONDS)
+    assert machine.show().state == "active"
+    world.run(2 * HEARTBEAT_SECONDS)
     assert machine.show().state == "lost"
 
 

@@ -34,7 +34,8 @@ def find_programs() -> Path | None:
 
 
 class Postgres:
-    def __init__(self, programs: Path, directory: Path) -> None:
+    def __init__(self, programs: Path, directory: Path, fsync: bool) -> None:
+        self._fsync = "on" if fsync else "off"
         self._programs = programs
         self._directory = directory
         self._password = secrets.token_hex(16)
@@ -70,7 +71,8 @@ class Postgres:
             raise RuntimeError(f"initdb failed: {done.stderr}")
 
     def start(self) -> None:
-        options = f"-D data -h 127.0.0.1 -p {self._port} -c unix_socket_directories= -c fsync=off"
+        options = f"-D data -h 127.0.0.1 -p {self._port} -c unix_socket_directories="
+        options += f" -c fsync={self._fsync}"
         log = self._directory / "log"
         with log.open("ab") as output:
             self._process = subprocess.Popen(
@@ -99,7 +101,7 @@ class Postgres:
 
 
 @contextmanager
-def postgres_server() -> Iterator[Postgres]:
+def postgres_server(*, fsync: bool = False) -> Iterator[Postgres]:
     """Yields a running `Postgres`, or skips the test if none is installed."""
     programs = find_programs()
     if programs is None:
@@ -107,7 +109,7 @@ def postgres_server() -> Iterator[Postgres]:
 
         pytest.skip("PostgreSQL is not installed")
     with tempfile.TemporaryDirectory(prefix="memtrade-postgres-") as directory:
-        server = Postgres(programs, Path(directory))
+        server = Postgres(programs, Path(directory), fsync)
         try:
             server.initialise()
             server.start()
