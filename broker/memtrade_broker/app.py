@@ -49,7 +49,8 @@ def create_app(market: Market, certificate: Certificate | None = None) -> FastAP
     app.add_middleware(Admission)
     problem = {"content": {"application/problem+json": {"schema": Problem.model_json_schema()}}}
     failures: dict[int | str, dict[str, Any]] = {"4XX": problem, "5XX": problem}
-    for noun in (leases, pricing, producers, pausing, accounts, ledger, events, reports, audit):
+    # Routes are tried in order, and nearly every request is a heartbeat.
+    for noun in (producers, leases, pricing, pausing, accounts, ledger, events, reports, audit):
         app.include_router(noun.router, prefix="/v1", responses=failures)
 
     @app.get("/healthz", tags=["health"])

@@ -1,5 +1,6 @@
 """Runs the broker until it is told to stop."""
 
+import asyncio
 import logging
 import resource
 import signal
@@ -26,6 +27,7 @@ from memtrade_protocol.errors import MemtradeError
 from memtrade_protocol.http import is_loopback
 
 SHUTDOWN_SECONDS = 5
+HANG_UP_SECONDS = 0.1
 # Longer than the usual load balancer's 60 s, so that it is the one to close an idle connection.
 KEEP_ALIVE_SECONDS = 75
 
@@ -62,7 +64,27 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._market.watchers.close()
-        await super().shutdown(sockets)
+        hanging_up = asyncio.create_task(self._hang_up())
+        try:
+            await super().shutdown(sockets)
+        finally:
+            hanging_up.cancel()
+
+    async def _hang_up(self) -> None:
+        """Closing TLS waits for the peer's goodbye, which an idle client never sends.
+
+        Shutting only the reading side ends that wait, and still lets the last reply drain.
+        """
+        while self.config.ssl:
+            for connection in list(self.server_state.connections):
+                if connection.transport.is_closing():
+                    # A transport that has just gone has no socket.
+                    with (
+                        suppress(AttributeError, OSError),
+                        connection.transport.get_extra_info("socket").dup() as raw,
+                    ):
+                        raw.shutdown(socket.SHUT_RD)
+            await asyncio.sleep(HANG_UP_SECONDS)
 
 
 def serve(settings: BrokerSettings, on_ready: Callable[[str], None]) -> None:

@@ -156,6 +156,8 @@ def test_pages_follow_their_cursor(world):
     second = world.call(consumer, "GET", f"/leases?limit=2&starting_after={ids[1]}").json()
     assert [lease["id"] for lease in first["data"] + second["data"]] == ids
     assert (first["has_more"], second["has_more"]) == (True, False)
+    older = world.call(consumer, "GET", f"/leases?order=desc&starting_after={ids[2]}").json()
+    assert [lease["id"] for lease in older["data"]] == [ids[1], ids[0]]
 
 
 def test_long_polls_hold_no_connection_and_wake_without_upkeep(open_world):

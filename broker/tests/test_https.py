@@ -177,6 +177,7 @@ def test_it_serves_https_through_a_renewal_and_logs_no_secret(database, tmp_path
     assert {"info", "error"} <= {json.loads(line)["level"] for line in text.splitlines()}
     assert not [secret for secret in secrets if secret.removeprefix("mt_") in text]
     assert not re.search("[0-9a-f]{64}", text)
+    assert "graceful shutdown exceeded" not in text  # Three idle clients were still connected.
 
 
 def test_a_half_renewed_certificate_changes_nothing(tmp_path, caplog):

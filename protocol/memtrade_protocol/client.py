@@ -1,13 +1,10 @@
 """The broker's API as typed calls."""
 
 import re
-from codecs import BOM_UTF8
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
-
-from pydantic import RootModel, model_validator
 
 from memtrade_protocol import models
 from memtrade_protocol.errors import InvalidInput
@@ -18,20 +15,6 @@ from memtrade_protocol.settings import Settings
 
 PAGE_SIZE = 100
 LARGEST_PAGE_SIZE = 1000
-
-
-class _Csv(RootModel[bytes]):
-    """A statement, byte for byte. Its start tells it from a proxy's page."""
-
-    @model_validator(mode="after")
-    def _has_a_heading(self) -> Self:
-        if not self.root.startswith(BOM_UTF8 + b"month,"):
-            raise ValueError("not a statement")
-        return self
-
-    @classmethod
-    def model_validate_json(cls, json_data: str | bytes | bytearray, **_: Any) -> Self:
-        return cls.model_validate(json_data)
 
 
 class BrokerClient:
@@ -159,12 +142,14 @@ class BrokerClient:
 
     def statements_csv(self, month: str | None = None, account_id: str | None = None) -> bytes:
         """One row for each account."""
-        return self._call("GET", "/statements.csv", _Csv, month=month, account_id=account_id).root
+        return self._http.download(
+            "/statements.csv", "text/csv", month=month, account_id=account_id
+        )
 
     def lease_statement_csv(self, account_id: str, month: str | None = None) -> bytes:
         """One row for each lease that the account held or served."""
         path = _path("accounts", account_id, "statement.csv")
-        return self._call("GET", path, _Csv, month=month).root
+        return self._http.download(path, "text/csv", month=month)
 
     def budget(self, account_id: str) -> models.Budget:
         return self._call("GET", _path("accounts", account_id, "budget"), models.Budget)

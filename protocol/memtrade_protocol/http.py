@@ -8,6 +8,7 @@ import re
 import ssl
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import closing, suppress
 from email.utils import mktime_tz, parsedate_tz
 from pathlib import Path
@@ -34,6 +35,7 @@ DEFAULT_RETRY_AFTER_SECONDS = 1.0
 MIN_RETRY_AFTER_SECONDS = 0.1
 
 Model = TypeVar("Model", bound=BaseModel)
+Result = TypeVar("Result")
 
 
 class BrokerHttp:
@@ -87,6 +89,30 @@ class BrokerHttp:
         idempotency_key: str | None = None,
         **query: Any,
     ) -> Model:
+        def parse(_: httpx.Response, content: bytes) -> Model:
+            return reply.model_validate_json(content)
+
+        return self._exchange(method, path, query, parse, body, idempotency_key)
+
+    def download(self, path: str, media_type: str, **query: Any) -> bytes:
+        """A file, byte for byte. Its type tells it from a proxy's page."""
+
+        def check(response: httpx.Response, content: bytes) -> bytes:
+            if response.headers.get("Content-Type", "").partition(";")[0] != media_type:
+                raise self._not_a_broker(response)
+            return content
+
+        return self._exchange("GET", path, query, check)
+
+    def _exchange(
+        self,
+        method: str,
+        path: str,
+        query: dict[str, Any],
+        read: Callable[[httpx.Response, bytes], Result],
+        body: BaseModel | None = None,
+        idempotency_key: str | None = None,
+    ) -> Result:
         if self._pid != os.getpid():
             self._open()  # The pooled sockets belong to the parent.
         if self._http.is_closed:
@@ -109,7 +135,7 @@ class BrokerHttp:
         pauses = iter(RETRY_PAUSES_SECONDS)
         while True:
             try:
-                return self._send(request, reply, deadline)
+                return self._send(request, read, deadline)
             except BrokerUnavailable as error:
                 if isinstance(error, RateLimited):
                     # Clients that share a token must not all come back at the same moment.
@@ -120,7 +146,12 @@ class BrokerHttp:
                     raise
                 time.sleep(pause)
 
-    def _send(self, request: httpx.Request, reply: type[Model], deadline: float) -> Model:
+    def _send(
+        self,
+        request: httpx.Request,
+        read: Callable[[httpx.Response, bytes], Result],
+        deadline: float,
+    ) -> Result:
         seconds_left = max(deadline - time.monotonic(), 0.001)
         request.extensions["timeout"] = httpx.Timeout(seconds_left).as_dict()
         try:
@@ -147,7 +178,7 @@ class BrokerHttp:
             )
         try:
             if response.is_success:
-                return reply.model_validate_json(content)
+                return read(response, content)
             problem = Problem.model_validate_json(content)
         except ValidationError as error:
             raise self._not_a_broker(response) from error

@@ -33,6 +33,8 @@ class Scripted(BaseHTTPRequestHandler):
             for piece in [json.dumps(body).encode()] if isinstance(body, dict) else body:
                 self.wfile.write(piece)
 
+    do_GET = do_POST
+
     def log_message(self, *_):
         pass
 
@@ -54,6 +56,14 @@ def post(server, *replies, timeout_seconds=30, **options):
 
 def problem(status, **extra):
     return status, {"title": "No", "status": status, "detail": "why", "code": "no", **extra}
+
+
+def test_a_download_is_kept_byte_for_byte_and_a_proxys_page_is_not_one(server):
+    content = b"\xef\xbb\xbfa,b\r\n"
+    page = (200, [b"<html>"], ("Content-Type", "text/html"))
+    server.replies = [page, (200, [content], ("Content-Type", "text/csv; charset=utf-8"))]
+    with closing(BrokerHttp(server.url, "token", 30)) as http:
+        assert http.download("/things.csv", "text/csv") == content
 
 
 def test_a_retried_write_keeps_its_idempotency_key(server):

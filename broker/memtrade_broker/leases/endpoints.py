@@ -23,6 +23,7 @@ from memtrade_protocol.models import (
     Page,
 )
 from memtrade_protocol.models.common import Id
+from memtrade_protocol.models.reports import Order
 
 router = APIRouter(prefix="/leases", tags=["leases"])
 
@@ -58,6 +59,7 @@ async def create_lease(call: ConsumerCall, body: LeaseCreate, response: Response
 async def list_leases(
     call: ConsumerCall,
     state: LeaseState | None = None,
+    order: Order = "asc",
     starting_after: Id | None = None,
     limit: Limit = DEFAULT_LIMIT,
 ) -> Page[Lease]:
@@ -67,7 +69,7 @@ async def list_leases(
     if state:
         rows = rows.where(LeaseRow.state == state)
     return await call.read(
-        lambda tx: page(tx, rows, starting_after, limit, partial(show, tx, call.caller))
+        lambda tx: page(tx, rows, starting_after, limit, partial(show, tx, call.caller), order)
     )
 
 

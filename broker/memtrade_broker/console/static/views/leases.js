@@ -28,8 +28,11 @@ export function leases(page) {
   async function load() {
     const [state] = STATES.find(([each]) => each === page.query.get("state")) ?? STATES[0];
     const text = search();
+    const match = text && ((lease) => mentions(text, lease.name, lease.id, lease.zone));
+    // The queue reads in the order of arrival.
+    const order = state === "pending" ? "asc" : "desc";
     const [list, statements, account, warnings] = await Promise.all([
-      pager.load({ state }, text && ((lease) => mentions(text, lease.name, lease.id, lease.zone))),
+      pager.load({ state, order }, match),
       get("/statements", { limit: 1 }),
       !page.isOperator && get("/account"),
       page.isOperator ? { data: [] } : get("/warnings"),
