@@ -46,6 +46,8 @@ class Fleet:
 
     def __init__(self, machine):
         self.machine = machine
+        self.paths_before = machine.written_paths()
+        self.has_failed = False
         self.operator = self.consumer = self.producer_id = self.lease_id = None
 
     def install(self, version):
@@ -102,16 +104,14 @@ def fleet(packages, tmp_path_factory):
         machine.boot()
         machine.output("ln -s /usr/bin/redis-check-rdb /usr/local/bin/redis-server")
         machine.output(f"echo '{IDLE_UNIT}' > /etc/systemd/system/idle.service")
-        fleet = Fleet(machine)
-        fleet.paths_before = machine.written_paths()
-        yield fleet
+        yield Fleet(machine)
     finally:
         guest.shut_down()
 
 
 @pytest.fixture(autouse=True)
 def _only_after_success(request, fleet):
-    assert not getattr(fleet, "has_failed", False), "an earlier step failed"
+    assert not fleet.has_failed, "an earlier step failed"
     failures = request.session.testsfailed
     yield
     fleet.has_failed = request.session.testsfailed > failures
