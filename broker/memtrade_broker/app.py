@@ -50,8 +50,10 @@ def create_app(market: Market, certificate: Certificate | None = None) -> FastAP
     problem = {"content": {"application/problem+json": {"schema": Problem.model_json_schema()}}}
     failures: dict[int | str, dict[str, Any]] = {"4XX": problem, "5XX": problem}
     # Routes are tried in order, and nearly every request is a heartbeat.
-    for noun in (producers, leases, pricing, pausing, accounts, ledger, events, reports, audit):
+    nouns = (producers, leases, pricing, pausing, accounts, ledger, events, reports, audit)
+    for noun in nouns:
         app.include_router(noun.router, prefix="/v1", responses=failures)
+    app.state.actions = audit.actions(noun.router for noun in nouns)
 
     @app.get("/healthz", tags=["health"])
     async def check_alive() -> dict[str, str]:

@@ -6,8 +6,9 @@ import pytest
 from typer.testing import CliRunner
 
 from memtrade_cli.commands.account import app
+from memtrade_cli.commands.broker import app as broker_app
 from memtrade_protocol.errors import InvalidInput, MemtradeError
-from memtrade_protocol.models import Enrolment
+from memtrade_protocol.models import Enrolment, TokenCreate
 
 USD = 10**9
 
@@ -17,7 +18,7 @@ def backend():
     return "sqlite"
 
 
-def run(client, *arguments):
+def run(client, *arguments, app=app):
     variables = {"MEMTRADE_URL": client.url, "MEMTRADE_TOKEN": client.token}
     return CliRunner().invoke(app, arguments, env=variables, catch_exceptions=False)
 
@@ -61,3 +62,16 @@ def test_the_operator_enrols_pauses_and_resumes_producers(world):
     assert "paused" in run(machine.client).stdout
     run(operator, "resume", "producer")
     assert machine.beat().free_slabs == 4
+
+    pasted = TokenCreate(role="producer", name=secret)
+    careless = world.connect(operator.create_token(machine.client.account().id, pasted).secret)
+    careless.revoke_token(careless.own_token().id)
+    assert "Revoked enrolment token tok_" in run(operator, "revoke", secret).stdout
+    with pytest.raises(InvalidInput, match="has revoked it"):
+        run(operator, "revoke", secret)
+    log = run(operator, "audit", "--by", "producer", "--json", app=broker_app).stdout
+    done = ["revoke_token", "enrol_machine", "register_producer"]
+    assert [entry["action"] for entry in json.loads(log)] == done
+    assert secret not in log
+    with pytest.raises(InvalidInput, match="no account 'prodcer'"):
+        run(operator, "audit", "--subject", "prodcer", app=broker_app)

@@ -49,7 +49,11 @@ def test_it_says_who_did_what_keeps_no_secret_and_forgets_in_time(open_world):
     assert issued["subject_id"] == token.id
     assert issued["details"] == {"account_id": token.account_id, "role": "consumer"}
     assert (everything[-1]["action"], everything[-1]["token_id"]) == ("broker_init", None)
-    assert actions(world, subject_id=token.account_id) == ["create_account", "record_deposit"]
+    to_the_account = ["create_account", "create_token", "record_deposit"]
+    assert actions(world, subject_id=token.account_id) == to_the_account
+    assert actions(world, subject_id=token.id) == ["create_token"]
+    misspelt = world.call(world.operator, "GET", "/audit?action=deposit")
+    assert (misspelt.status_code, misspelt.json()["detail"].split()[-1]) == (422, "record_deposit")
     assert actions(world, last_seconds=50) == actions(world, starting_after=3) == ["record_deposit"]
     assert [entry["id"] for entry in entries(world, starting_after=4, limit=2)] == [3, 2]
     world.jump(3550)

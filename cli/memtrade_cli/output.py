@@ -14,6 +14,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from memtrade_protocol.logs import redact_tokens
+
 CONNECTION_PANEL = "Connection"
 # A pipe has no width, and folding an id there would break grep.
 PIPE_WIDTH_COLUMNS = 10_000
@@ -91,7 +93,9 @@ def print_line(message: str | Text, style: str = "", *, stderr: bool = False) ->
 
 
 def print_error(message: str) -> None:
-    line = Text.assemble(("error: ", "bold red"), printable(" ".join(message.split())))
+    # A token given as the wrong argument is quoted here, and boot scripts log what they print.
+    text = redact_tokens(" ".join(message.split()))
+    line = Text.assemble(("error: ", "bold red"), printable(text))
     print_line(line, stderr=True)
 
 

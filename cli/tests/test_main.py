@@ -34,7 +34,7 @@ def test_help_lists_every_command_without_importing_an_extra():
         ("lease show", "memtrade lease show --help"),
         ("price", "MEMTRADE_URL"),
         ("price --config /dev/null", "sets no url"),
-        ("quote lots", "is not a size"),
+        (f"quote mt_{'5a' * 32}", "'mt_[redacted]' is not a size"),
         ("quote 512", "add a unit"),
         ("quote 1g --duration 90d", "1s to 30d"),
         ("quote 1g --max-latency 2", "as in 2ms"),

@@ -15,8 +15,9 @@ LogFormat = Literal["text", "json"]
 REDACTED = "[redacted]"
 MAX_FIELD_DEPTH = 8
 
+TOKEN = re.compile(r"(mt_)[0-9a-fA-F]{16,}")
 _SECRETS = (
-    re.compile(r"(mt_)[0-9a-fA-F]{16,}"),
+    TOKEN,
     re.compile(r"(?i)(\bbearer(?: +|%20))(?!token\b)[\w.~+/=-]+"),
     re.compile(r"(?i)(\bauthorization[\"']?[:=,] *b?[\"']?basic +)[\w+/=]+"),
     # Up to the last @, since people leave that sign unescaped in passwords.
@@ -45,6 +46,11 @@ def redact(text: str) -> str:
     for secret in _SECRETS:
         text = secret.sub(rf"\1{REDACTED}", text)
     return text
+
+
+def redact_tokens(text: str) -> str:
+    """For messages whose advice, such as `set MEMTRADE_TOKEN=...`, `redact` would spoil."""
+    return TOKEN.sub(rf"\1{REDACTED}", text)
 
 
 class _Handler(logging.StreamHandler[TextIO]):

@@ -104,7 +104,7 @@ def install_operator_token(tx: Transaction, secret: str) -> tuple[TokenRow, bool
     if token is None:
         account_id = _operator_account_id(tx) or create(tx, "operator").id
         token = issue_token(tx, account_id, "operator", "broker init", secret)
-        audit.record(tx, audit.Attempt("broker_init"), token.id, {"role": "operator"})
+        audit.record(tx, audit.Attempt(audit.INIT_ACTION), token.id, {"role": "operator"})
         return token, True
     if token.role != "operator":
         raise MemtradeError(f"that is already the secret of a {token.role} token; make a new one")

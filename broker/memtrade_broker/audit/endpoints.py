@@ -1,16 +1,22 @@
 """The route that reads the audit log."""
 
+from collections.abc import Iterable
+from difflib import get_close_matches
 from typing import Annotated
 
 from fastapi import APIRouter, Query
-from sqlalchemy import select
+from fastapi.routing import APIRoute
+from sqlalchemy import RowMapping, literal, select
 
 from memtrade_broker.api.calls import OperatorCall
 from memtrade_broker.api.paging import DEFAULT_LIMIT, AfterSerial, Limit
+from memtrade_broker.audit.service import INIT_ACTION
 from memtrade_broker.audit.tables import AuditRow
 from memtrade_broker.clock import to_datetime, to_us
+from memtrade_broker.errors import Invalid
 from memtrade_broker.market import Transaction
 from memtrade_broker.tables import AccountRow, TokenRow
+from memtrade_protocol.logs import redact
 from memtrade_protocol.models import Page
 from memtrade_protocol.models.audit import AuditEntry, AuditOutcome
 from memtrade_protocol.models.common import Id
@@ -31,12 +37,17 @@ _ENTRIES = (
 )
 
 
+def actions(routers: Iterable[APIRouter]) -> set[str]:
+    routes = (route for each in routers for route in each.routes)
+    return {INIT_ACTION, *(route.name for route in routes if isinstance(route, APIRoute))}
+
+
 @router.get("/audit")
 async def list_audit_entries(
     call: OperatorCall,
     token_id: Annotated[Id | None, Query(description="Done with this token.")] = None,
     account_id: Annotated[Id | None, Query(description="Done with a token of this one.")] = None,
-    subject_id: Annotated[Id | None, Query(description="Done to this.")] = None,
+    subject_id: Annotated[Id | None, Query(description="Done to this, or to its tokens.")] = None,
     action: Id | None = None,
     outcome: AuditOutcome | None = None,
     last_seconds: Annotated[float | None, Query(gt=0, le=10**9)] = None,
@@ -45,17 +56,23 @@ async def list_audit_entries(
     limit: Limit = DEFAULT_LIMIT,
 ) -> Page[AuditEntry]:
     """Newest first. To follow the log, ask for `order=asc` after the last id that you saw."""
+    known = call.scope["app"].state.actions
+    if action and action not in known:  # An empty page would say that it never happened.
+        (nearest,) = get_close_matches(action, known, n=1, cutoff=0)
+        raise Invalid("invalid_request", f"no action has that name; the nearest is {nearest}")
     newest_first = order == "desc"
     rows = _ENTRIES.order_by(AuditRow.id.desc() if newest_first else AuditRow.id).limit(limit + 1)
     for column, wanted in (
         (AuditRow.token_id, token_id),
         (TokenRow.account_id, account_id),
-        (AuditRow.subject_id, subject_id),
         (AuditRow.action, action),
         (AuditRow.outcome, outcome),
     ):
         if wanted:
             rows = rows.where(column == wanted)
+    if subject_id:
+        its_tokens = select(TokenRow.id).where(TokenRow.account_id == subject_id).correlate(None)
+        rows = rows.where(AuditRow.subject_id.in_(its_tokens.union(select(literal(subject_id)))))
     if starting_after is not None:
         rows = rows.where(
             AuditRow.id < starting_after if newest_first else AuditRow.id > starting_after
@@ -64,10 +81,11 @@ async def list_audit_entries(
     def read(tx: Transaction) -> Page[AuditEntry]:
         since_us = tx.now_us - to_us(last_seconds) if last_seconds else 0
         found = tx.session.execute(rows.where(AuditRow.created_us >= since_us)).mappings().all()
-        entries = [
-            AuditEntry.model_validate({**row, "created_at": to_datetime(row["created_us"])})
-            for row in found[:limit]
-        ]
-        return Page(data=entries, has_more=len(found) > limit)
+        return Page(data=[_show(row) for row in found[:limit]], has_more=len(found) > limit)
 
     return await call.read(read)
+
+
+def _show(row: RowMapping) -> AuditEntry:
+    names = {name: row[name] and redact(row[name]) for name in ("token_name", "account_name")}
+    return AuditEntry.model_validate({**row, **names, "created_at": to_datetime(row["created_us"])})

@@ -12,6 +12,7 @@ from memtrade_broker.clock import to_us
 from memtrade_broker.market import Market, Transaction
 from memtrade_protocol.logs import redact
 
+INIT_ACTION = "broker_init"
 PRUNE_SECONDS = 60
 PRUNE_BATCH = 20_000
 MAX_TEXT_CHARACTERS = 200

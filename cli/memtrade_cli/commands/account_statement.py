@@ -59,7 +59,7 @@ def statement(
 
 
 def _checked_month(text: str) -> str:
-    if match := re.fullmatch(r"([0-9]{4})[-/](0?[1-9]|1[0-2])", text.strip()):
+    if match := re.fullmatch(r"(2[0-9]{3})[-/](0?[1-9]|1[0-2])", text.strip()):
         return f"{match[1]}-{match[2]:0>2}"
     raise InvalidInput(f"{text!r} is not a month; write one like 2027-01")
 

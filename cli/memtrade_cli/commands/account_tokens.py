@@ -14,6 +14,9 @@ from memtrade_cli.commands.account_arguments import (
 from memtrade_cli.connection import connect
 from memtrade_cli.output import ConfigOption, JsonOption, TokenOption, UrlOption
 from memtrade_protocol import models
+from memtrade_protocol.client import BrokerClient
+from memtrade_protocol.errors import InvalidInput, Unauthorized
+from memtrade_protocol.logs import TOKEN
 
 
 class Role(StrEnum):
@@ -71,7 +74,10 @@ def tokens(
 
 
 def revoke(
-    token_id: Annotated[str, typer.Argument(metavar="TOKEN_ID", help="As `tokens` lists it.")],
+    token_id: Annotated[
+        str,
+        typer.Argument(metavar="TOKEN_ID", help="As `tokens` lists it, or a leaked token itself."),
+    ],
     as_json: JsonOption = False,
     url: UrlOption = None,
     token: TokenOption = None,
@@ -79,8 +85,20 @@ def revoke(
 ) -> None:
     """Make a token useless from now on."""
     with connect(url, token, config) as broker:
+        if TOKEN.fullmatch(token_id):
+            token_id = _id_of(connect(broker.url, token_id, config))
         revoked = broker.revoke_token(token_id)
     if as_json:
         output.print_json(revoked)
     else:
         output.print_line(f"Revoked {revoked.role} token {revoked.id} of {revoked.account_id}.")
+
+
+def _id_of(bearer: BrokerClient) -> str:
+    with bearer:
+        try:
+            return bearer.own_token().id
+        except Unauthorized as error:
+            raise InvalidInput(
+                f"{bearer.url} does not know that token, or has revoked it"
+            ) from error

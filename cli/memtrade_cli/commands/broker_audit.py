@@ -1,11 +1,13 @@
 """`memtrade broker audit`: read the audit log through the API."""
 
 import json
+import re
 from itertools import islice
 from typing import Annotated
 
 import typer
 
+from memtrade_cli.commands.account_arguments import find_account
 from memtrade_cli.connection import connect
 from memtrade_cli.output import (
     ConfigOption,
@@ -16,6 +18,7 @@ from memtrade_cli.output import (
     print_line,
     print_table,
 )
+from memtrade_protocol.client import BrokerClient
 from memtrade_protocol.models.audit import AuditEntry
 from memtrade_protocol.units import format_usd, parse_duration
 
@@ -28,11 +31,14 @@ def audit(
         str | None, typer.Option(metavar="DURATION", help="Only so far back, such as 7d.")
     ] = None,
     by: Annotated[
-        str | None, typer.Option(metavar="ID", help="Only what this token or account did.")
+        str | None,
+        typer.Option(metavar="ID", help="Only what this token or account (or name) did."),
     ] = None,
     subject: Annotated[
         str | None,
-        typer.Option(metavar="ID", help="Only about this account, token, lease or producer."),
+        typer.Option(
+            metavar="ID", help="Only about this token, lease, producer or account (or name)."
+        ),
     ] = None,
     action: Annotated[
         str | None, typer.Option(metavar="NAME", help="Only this, such as record_deposit.")
@@ -45,14 +51,16 @@ def audit(
     as_json: JsonOption = False,
 ) -> None:
     """Show who changed what, newest first. Needs an operator's token."""
-    query = {
-        "last_seconds": None if last is None else parse_duration(last),
-        "account_id" if by and by.startswith("acct_") else "token_id": by,
-        "subject_id": subject,
-        "action": action,
-        "outcome": "refused" if refused else None,
-    }
+    last_seconds = None if last is None else parse_duration(last)
     with connect(url, token, config) as broker:
+        actor_id = _id(broker, by)
+        query = {
+            "last_seconds": last_seconds,
+            "account_id" if actor_id and actor_id.startswith("acct_") else "token_id": actor_id,
+            "subject_id": _id(broker, subject),
+            "action": action,
+            "outcome": "refused" if refused else None,
+        }
         found = broker.audit(**query)
         entries = list(islice(found, limit or None))
         has_more = next(found, None) is not None
@@ -63,6 +71,13 @@ def audit(
         print_table(columns, map(_row, entries), empty="No entries.")
     if has_more:
         print_line("There are older entries; raise --limit to see them.", "dim", stderr=True)
+
+
+def _id(broker: BrokerClient, id_or_name: str | None) -> str | None:
+    """Taken for an id, a name would match nothing and pass for a clean record."""
+    if id_or_name is None or re.fullmatch(r"[a-z]+_[0-9a-f]{25}", id_or_name):
+        return id_or_name
+    return find_account(broker, id_or_name)
 
 
 def _row(entry: AuditEntry) -> list[object]:
