@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
@@ -38,6 +39,8 @@ BYTE_ORDER_MARK = "\ufeff"
 _FORMULA_STARTS = frozenset("=+-@")
 # Where lists are written with semicolons, a spreadsheet may start a new cell at one.
 _OTHER_SEPARATORS = frozenset(";\t\r\n")
+# Ids and months, which are most of a file's text.
+_PLAIN = re.compile(r"[a-z0-9][a-z0-9_-]*")
 
 
 class CsvResponse(Response):
@@ -70,6 +73,8 @@ def _cell(column: str, value: Any) -> Any:
 
 def as_text(text: str) -> str:
     """Put an apostrophe before whatever could start a formula, even a full-width sign."""
+    if _PLAIN.fullmatch(text):
+        return text
     characters, starts_cell = [], True
     for character in text:
         if starts_cell and unicodedata.normalize("NFKC", character) in _FORMULA_STARTS:
