@@ -1,5 +1,6 @@
 """Backups of a serving market, restored into the other kind of database."""
 
+import os
 from contextlib import closing
 
 import pytest
@@ -126,6 +127,10 @@ def test_wrong_and_damaged_files_are_named_and_lose_nothing(world, database, tmp
     whole = good.read_bytes()
     for complaint, data in (
         ("checksum", whole.replace(b"operator", b"operatos")),
+        ("checksum", whole.replace(b"weights JSON", b"weights TEXT")),
+        ("checksum", whole.replace(b"REFERENCES accounts", b"REFERENCES accountz")),
+        ("no such column", whole.replace(b"sha256 TEXT", b"sha257 TEXT")),
+        ("is damaged", whole.replace(b"CREATE TABLE leases", b"CREATE T\xc1BLE leases")),
         ("malformed", whole[: len(whole) // 2]),
         ("not a database", b"\x1f\x8b" + whole),
         ("is not a backup", b""),
@@ -133,7 +138,12 @@ def test_wrong_and_damaged_files_are_named_and_lose_nothing(world, database, tmp
         (tmp_path / "bad").write_bytes(data)
         with pytest.raises(MemtradeError, match=complaint):
             service.restore(target, tmp_path / "bad")
+    (tmp_path / "bad").unlink()
+    os.mkfifo(tmp_path / "bad")
+    with pytest.raises(MemtradeError, match="not a plain file"):
+        service.restore(target, tmp_path / "bad")
     for complaint, source, path, overwrite in (
+        ("is not a backup, so it stays", database, tmp_path / "bad", True),
         ("exists", database, good, False),
         ("is not a backup, so it stays", database, tmp_path / "broker.db", True),
         ("No such file", database, tmp_path / "absent/backup", False),

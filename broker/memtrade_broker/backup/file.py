@@ -3,6 +3,7 @@
 import hashlib
 import os
 import sqlite3
+import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -68,6 +69,8 @@ def seal(connection: Connection, label: Label) -> None:
 def opening(path: Path) -> Iterator[tuple[Connection, Label]]:
     """Reads the whole file first, and refuses one that has changed since it was sealed."""
     try:
+        if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe could wait for ever.
+            raise InvalidInput(f"{path} is not a plain file; save the backup to one, and name that")
         path.open("rb").close()
     except OSError as error:
         raise InvalidInput(f"cannot read {path}: {error.strerror}") from error
@@ -76,20 +79,25 @@ def opening(path: Path) -> Iterator[tuple[Connection, Label]]:
         try:
             if not inspect(connection).has_table(BACKUP_TABLE):
                 raise InvalidInput(f"{path} is not a backup; {advice}")
-            stored = connection.exec_driver_sql(f"SELECT * FROM {BACKUP_TABLE}").first()
+            query = f"SELECT revision, taken_us, row_count, sha256 FROM {BACKUP_TABLE}"
+            stored = connection.exec_driver_sql(query).first()
             label = Label._make(stored[:-1]) if stored else None
             if not (stored and label and stored.sha256 == _digest(connection, label)):
                 raise InvalidInput(f"{path} is damaged, as its checksum shows; {advice}")
         except DBAPIError as error:
             raise InvalidInput(f"cannot read {path}: {first_line(error)}; {advice}") from error
+        except UnicodeDecodeError as error:  # SQLite's complaint quotes the damaged bytes.
+            raise InvalidInput(f"{path} is damaged; {advice}") from error
         yield connection, label
 
 
 def _is_backup(path: Path) -> bool:
+    if not path.is_file():
+        return False
     try:
         with _connected(path, "ro") as connection:
             return inspect(connection).has_table(BACKUP_TABLE)
-    except DBAPIError:
+    except (DBAPIError, UnicodeDecodeError):
         return False
 
 
@@ -105,6 +113,9 @@ def _connected(path: Path, mode: str) -> Connection:
 
 def _digest(connection: Connection, label: Label) -> str:
     digest = hashlib.sha256(ascii(tuple(label)).encode())
+    # The declared types say how a restore reads each value, so they are vouched for too.
+    schema = connection.exec_driver_sql("SELECT name, sql FROM sqlite_master ORDER BY name")
+    digest.update(ascii([tuple(row) for row in schema]).encode())
     quote = connection.dialect.identifier_preparer.quote
     for name in sorted(set(inspect(connection).get_table_names()) - {BACKUP_TABLE}):
         rows = connection.exec_driver_sql(f"SELECT * FROM {quote(name)} ORDER BY rowid")
