@@ -113,6 +113,29 @@ run "a_public_broker_with_a_fixed_anchor" {
   }
 }
 
+run "a_snapshot_comes_back_with_no_replica_to_serve_it" {
+  module {
+    source = "./modules/broker"
+  }
+  variables {
+    replicas = 0
+    database = { snapshot_identifier = "before-the-upgrade" }
+  }
+
+  assert {
+    condition     = aws_db_instance.this.snapshot_identifier == "before-the-upgrade"
+    error_message = "The provider must take a snapshot beside the database's other arguments."
+  }
+  assert {
+    condition = output.database_access == {
+      endpoint            = aws_db_instance.this.endpoint
+      security_group_id   = aws_security_group.database.id
+      password_secret_arn = aws_secretsmanager_secret.this["database_password"].arn
+    }
+    error_message = "An operator must be able to reach the database, to repair it."
+  }
+}
+
 run "zone_names_and_secret_settings_are_refused" {
   command = plan
   module {

@@ -57,6 +57,8 @@ module "broker" {
   zone_ids          = var.zone_ids
   producer_cidrs    = values(local.producer_subnets)[*].cidr
   ami_id            = var.ami_id
+  replicas          = var.replicas
+  database          = { snapshot_identifier = var.snapshot_identifier }
   secret_versions   = var.secret_versions
   disposable        = var.disposable
 }

@@ -18,6 +18,11 @@ output "database_identifier" {
   value       = module.broker.database_identifier
 }
 
+output "database_access" {
+  description = "What a machine of yours needs to reach the database, for a backup or a restore."
+  value       = module.broker.database_access
+}
+
 output "producer_group_name" {
   description = "The producers' autoscaling group."
   value       = module.producers.autoscaling_group_name

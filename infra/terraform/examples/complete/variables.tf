@@ -35,6 +35,18 @@ variable "producer_version" {
   default     = null
 }
 
+variable "replicas" {
+  description = "How many brokers run. Set 0 around a migration or a restore."
+  type        = number
+  default     = 2
+}
+
+variable "snapshot_identifier" {
+  description = "Replaces the database with this RDS snapshot. Read docs/aws.md first."
+  type        = string
+  default     = null
+}
+
 variable "packages_directory" {
   description = "Where `make deb` left the packages."
   type        = string

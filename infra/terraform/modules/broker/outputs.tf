@@ -28,6 +28,15 @@ output "database_identifier" {
   value       = aws_db_instance.this.identifier
 }
 
+output "database_access" {
+  description = "What a machine of yours needs to reach the database, for a backup or a restore."
+  value = {
+    endpoint            = aws_db_instance.this.endpoint
+    security_group_id   = aws_security_group.database.id
+    password_secret_arn = local.secret_arns["database_password"]
+  }
+}
+
 output "autoscaling_group_name" {
   description = "The replicas' autoscaling group."
   value       = module.replicas.autoscaling_group_name

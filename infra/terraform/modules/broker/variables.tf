@@ -97,7 +97,7 @@ variable "settings" {
 }
 
 variable "replicas" {
-  description = "How many brokers run."
+  description = "How many brokers run. Set 0 around a migration or a restore."
   type        = number
   default     = 2
 }
