@@ -6,7 +6,7 @@ from contextlib import closing
 from unittest.mock import Mock
 
 import pytest
-from sqlalchemy import select, text
+from sqlalchemy import exc, select, text
 
 from broker.tests.world import HEARTBEAT_SECONDS, TIMEOUT_SECONDS
 from memtrade_broker import changes
@@ -86,12 +86,13 @@ def test_a_broker_that_starts_gives_producers_more_time_only_after_an_outage(wor
 
 
 @on_sqlite
-def test_a_producer_that_a_busy_broker_turns_away_is_not_lost(world, monkeypatch):
+@pytest.mark.parametrize("error", [Unavailable("busy", "busy"), exc.TimeoutError()])
+def test_a_producer_that_a_busy_broker_turns_away_is_not_lost(world, monkeypatch, error):
     machine = world.machine(1)
     machine.silent = True
     world.run(TIMEOUT_SECONDS)
     with monkeypatch.context() as overloaded:
-        overloaded.setattr(Runner, "run_with_others", Mock(side_effect=Unavailable("busy", "busy")))
+        overloaded.setattr(Runner, "run_with_others", Mock(side_effect=error))
         beat = machine.load | {"lendable_slabs": 1}
         reply = world.call(machine.client, "POST", f"/producers/{machine.id}/heartbeat", json=beat)
     assert reply.status_code == 503

@@ -32,6 +32,8 @@ class Admission:
         headers = dict(scope["headers"])
         secret = bearer_secret(headers.get(b"authorization", b""))
         most_bytes = SMALL_BODY_BYTES
+        if scope["path"].endswith("/heartbeat"):
+            send = _noting_overload(runner, send)
         try:
             if secret and scope["path"].startswith("/v1/"):
                 caller = scope[CALLER] = await gate_of(runner).admit(runner, scope, secret)
@@ -50,6 +52,15 @@ class Admission:
 def bearer_secret(authorization: bytes) -> str:
     scheme, _, secret = authorization.decode("latin-1").partition(" ")
     return secret.strip() if scheme.lower() == "bearer" else ""
+
+
+def _noting_overload(runner: Runner, send: Send) -> Send:
+    async def noting(message: Message) -> None:
+        if message.get("status") == 503:
+            runner.market.turned_a_heartbeat_away = True
+        await send(message)
+
+    return noting
 
 
 def _noting_success(runner: Runner, scope: Scope, send: Send) -> Send:

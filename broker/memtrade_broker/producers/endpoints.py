@@ -10,7 +10,7 @@ from sqlalchemy import select
 
 from memtrade_broker.api.calls import AfterVersion, PathId, ProducerCall, WaitSeconds
 from memtrade_broker.api.paging import DEFAULT_LIMIT, Limit, page
-from memtrade_broker.errors import NotFound, Unavailable
+from memtrade_broker.errors import NotFound
 from memtrade_broker.forecast import views as forecasts
 from memtrade_broker.market import Transaction
 from memtrade_broker.metrics.requests import LONG_POLL
@@ -41,14 +41,9 @@ async def send_heartbeat(call: ProducerCall, producer_id: PathId, body: Heartbea
         return show(tx, producer)
 
     runner, beat = call.runner, heartbeats.Beat(call.caller, producer_id, body)
-    outcome: heartbeats.Outcome
-    try:
-        outcome = await runner.run_with_others("rows", heartbeats.take_many, beat)
-        if outcome == "passed_over":
-            outcome = await runner.run("rows", partial(heartbeats.take_one, beat=beat))
-    except Unavailable:
-        runner.market.turned_a_heartbeat_away = True
-        raise
+    outcome: heartbeats.Outcome = await runner.run_with_others("rows", heartbeats.take_many, beat)
+    if outcome == "passed_over":
+        outcome = await runner.run("rows", partial(heartbeats.take_one, beat=beat))
     if outcome == "passed_over":
         raise NotFound("producer", producer_id)
     return outcome if isinstance(outcome, Producer) else await runner.run("market", changing_grants)
