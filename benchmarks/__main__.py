@@ -29,7 +29,7 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--producers", type=int, default=10_000, help="for fleet")
-    parser.add_argument("--seconds", type=int, default=40, help="of each leasing phase of fleet")
+    parser.add_argument("--seconds", type=int, default=45, help="of each leasing phase of fleet")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no suite {', '.join(unknown)}; choose from {', '.join(SUITES)}")

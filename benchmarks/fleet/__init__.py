@@ -1,24 +1,26 @@
 """What a large fleet costs its brokers and their database, and how soon a lease can be read."""
 
 import math
+import statistics
 from collections.abc import Sequence
 
 from benchmarks.figures import Figure
 from benchmarks.fleet import first_read, load
 from memtrade_broker.forecast.outlook import STEP_SECONDS
-from memtrade_broker.settings import BrokerSettings
 
 LARGE_FLEET = 100_000
 # An agent waits its interval after each reply, so a slow broker shows as fewer heartbeats.
 CARRIED_SHARE = 0.95
 
 
-def measure(producers: int = 10_000, seconds: float = 40) -> list[Figure]:
+def measure(producers: int = 10_000, seconds: float = 45) -> list[Figure]:
     run = load.run(producers, seconds)
     alone, leasing, step_end = run.phases
-    offered = producers / BrokerSettings.model_fields["heartbeat_interval"].default
+    asked = [seconds for at, _, seconds in run.log.heartbeats if at >= alone.started]
+    offered = producers / statistics.median(asked)
     failures = sum(alone.started <= at <= step_end.ended for at in run.log.failures)
     figures = [_rate(run, alone, f"heartbeats/s from {producers:,} simulated producers", offered)]
+    figures.append(Figure("interval that the brokers ask for, s", producers / offered))
     figures += _costs(run, offered)
     for phase, name in ((leasing, "under that load"), (step_end, "as a forecast step ends")):
         p50, p99 = (_quantile(phase.lease_seconds, share) * 1000 for share in (0.5, 0.99))
@@ -38,13 +40,13 @@ def _quantile(values: Sequence[float], share: float) -> float:
 
 
 def _heartbeats(run: load.Run, phase: load.Phase) -> list[float]:
-    return [took for at, took in run.log.heartbeats if phase.started <= at <= phase.ended]
+    return [took for at, took, _ in run.log.heartbeats if phase.started <= at <= phase.ended]
 
 
 def _rate(run: load.Run, phase: load.Phase, name: str, offered: float) -> Figure:
     took, seconds = _heartbeats(run, phase), phase.ended - phase.started
     cores = ", ".join(f"{who} {used / seconds:.2f}" for who, used in phase.cpu_seconds.items())
-    detail = f"of {offered:g} due; p99 {_quantile(took, 0.99) * 1000:.0f} ms; cores: {cores}"
+    detail = f"of {offered:.0f} due; p99 {_quantile(took, 0.99) * 1000:.0f} ms; cores: {cores}"
     return Figure(name, len(took) / seconds, detail, at_least=CARRIED_SHARE * offered)
 
 

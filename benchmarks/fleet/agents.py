@@ -5,6 +5,7 @@ hand, since a client library would cost more than the broker that is being measu
 """
 
 import asyncio
+import itertools
 import json
 import multiprocessing
 import random
@@ -19,12 +20,12 @@ from typing import Any, NamedTuple
 
 import uvloop
 
-from memtrade_producer.link import POLL_WAIT_SECONDS, RETRY_SECONDS
+from memtrade_producer import pacing
 from memtrade_protocol.units import GIB, MIB, SLAB_BYTES
 
 CAPACITY_BYTES = 64 * GIB
 BANDWIDTH_BYTES_PER_SECOND = 125_000_000
-ARRIVAL_SECONDS = 10
+ARRIVAL_SECONDS = 15
 
 
 class Identity(NamedTuple):
@@ -37,8 +38,8 @@ class Identity(NamedTuple):
 class Log:
     """Times are on the monotonic clock, which all processes share."""
 
-    heartbeats: list[tuple[float, float]] = field(default_factory=list)
-    """When each was answered, and how long that took."""
+    heartbeats: list[tuple[float, float, float]] = field(default_factory=list)
+    """When each was answered, how long that took, and how soon the next was asked for."""
     failures: list[float] = field(default_factory=list)
 
 
@@ -47,7 +48,7 @@ class _Link:
         self._port, self._identity, self._log = port, identity, log
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
 
-    async def call(self, method: str, path: str, body: str = "") -> Any:
+    async def call(self, method: str, path: str, pace_seconds: float, body: str = "") -> Any:
         """Like the agent, it tries until it is answered."""
         request = (
             f"{method} /v1/producers/{self._identity.producer_id}/{path} HTTP/1.1\r\n"
@@ -55,7 +56,7 @@ class _Link:
             f"Idempotency-Key: {uuid.uuid4().hex}\r\n"
             f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}"
         ).encode()
-        while True:
+        for attempt in itertools.count(1):
             try:
                 self._streams = self._streams or await asyncio.open_connection(
                     "127.0.0.1", self._port
@@ -72,7 +73,7 @@ class _Link:
                     self._streams[1].close()
                 self._streams = None
             self._log.failures.append(time.monotonic())
-            await asyncio.sleep(RETRY_SECONDS)
+            await asyncio.sleep(pacing.retry_seconds(attempt, pace_seconds))
 
 
 class _Agent:
@@ -82,18 +83,19 @@ class _Agent:
         self._usual_idle = random.uniform(0.2, 0.9)
         self._grants: list[dict[str, Any]] = []
         self._changed = asyncio.Event()
+        self._pace_seconds = pacing.FIRST_HEARTBEAT_SECONDS
 
     async def run(self) -> None:
         await asyncio.sleep(random.uniform(0, ARRIVAL_SECONDS))
-        version = self._take(await self._polls.call("GET", "grants"))
+        version = self._take(await self._polls.call("GET", "grants", self._pace_seconds))
         await asyncio.gather(self._beat(), self._poll(version))
 
     async def _poll(self, version: int) -> None:
-        wait_seconds = random.uniform(1, POLL_WAIT_SECONDS)  # As if they had started long apart.
+        wait_seconds = random.uniform(1, pacing.LONGEST_POLL_SECONDS)  # As if started long apart.
         while True:
             path = f"grants?after_version={version}&wait_seconds={wait_seconds}"
-            wait_seconds = POLL_WAIT_SECONDS
-            version = self._take(await self._polls.call("GET", path))
+            version = self._take(await self._polls.call("GET", path, self._pace_seconds))
+            wait_seconds = pacing.poll_seconds(self._pace_seconds)
 
     def _take(self, assignments: dict[str, Any]) -> int:
         grants = [
@@ -108,11 +110,14 @@ class _Agent:
         while True:
             self._changed.clear()
             started = time.monotonic()
-            reply = await self._heart.call("POST", "heartbeat", json.dumps(self._report()))
+            reply = await self._heart.call(
+                "POST", "heartbeat", self._pace_seconds, json.dumps(self._report())
+            )
             ended = time.monotonic()
-            self._log.heartbeats.append((ended, ended - started))
+            self._pace_seconds = reply["heartbeat_seconds"]
+            self._log.heartbeats.append((ended, ended - started, self._pace_seconds))
             with suppress(TimeoutError):
-                async with asyncio.timeout(reply["heartbeat_seconds"]):
+                async with asyncio.timeout(self._pace_seconds):
                     await self._changed.wait()
 
     def _report(self) -> dict[str, Any]:

@@ -22,7 +22,6 @@ from memtrade_broker.forecast.outlook import STEP_SECONDS
 from memtrade_broker.market import Market
 from memtrade_broker.settings import BrokerSettings
 from memtrade_broker.tables import EventRow
-from memtrade_producer.link import POLL_WAIT_SECONDS
 from memtrade_protocol.client import BrokerClient
 from memtrade_protocol.errors import MemtradeError
 from memtrade_protocol.models import LeaseCreate
@@ -30,7 +29,8 @@ from tests.support.postgres import find_programs, postgres_server
 
 # Each has two connections, and many machines allow a process under 20,000 files.
 PRODUCERS_PER_REPLICA = 5000
-WARM_UP_SECONDS = 2 * agents.ARRIVAL_SECONDS
+WARM_UP_SECONDS = agents.ARRIVAL_SECONDS + 25
+ALONE_SECONDS = 30
 START_SECONDS = 10
 LEASES_PER_SECOND = 4
 HELD_SECONDS = 2
@@ -67,7 +67,7 @@ def run(producers: int, seconds: float) -> Run:
         with closing(Market(BrokerSettings(database=database))) as market:
             fleet = populate(market, producers)
             sizes = growth.table_bytes(market)
-            _pass_a_step_end_within(START_SECONDS + WARM_UP_SECONDS + POLL_WAIT_SECONDS + seconds)
+            _pass_a_step_end_within(START_SECONDS + WARM_UP_SECONDS + ALONE_SECONDS + seconds)
             with ExitStack() as stack:
                 pids, clients = _start(stack, database, fleet, replicas, log)
                 phases = _phases(market, fleet, clients, pids, seconds)
@@ -105,7 +105,7 @@ def _phases(
 ) -> list[Phase]:
     time.sleep(WARM_UP_SECONDS)
     with _measuring(market, pids) as alone:
-        time.sleep(POLL_WAIT_SECONDS)
+        time.sleep(ALONE_SECONDS)
     with _measuring(market, pids) as leasing:
         leasing.lease_seconds = _lease(clients, seconds)
     if not _pass_a_step_end_within(START_SECONDS + seconds):

@@ -57,7 +57,16 @@ class Market:
         """Tells upkeep to look at the queue early. Any broker's next round would anyway."""
         self.turned_a_heartbeat_away = False
         """Tells upkeep that silence proves nothing just now."""
+        self.slow_requests = 0
+        """While this rises, work that can wait gives way."""
         self.upkeep_bell = threading.Event()
+
+    @property
+    def heartbeat_seconds(self) -> float:
+        """Longer in a crowd, but never so long that one late heartbeat loses a producer."""
+        paced_seconds = self.watchers.count / self.settings.heartbeat_rate
+        longest_seconds = self.settings.heartbeat_timeout / 2
+        return min(max(paced_seconds, self.settings.heartbeat_interval), longest_seconds)
 
     def close(self) -> None:
         self.database.close()

@@ -80,6 +80,7 @@ class BrokerSettings(Settings):
 
     heartbeat_interval: Period = 5
     heartbeat_timeout: Period = 30
+    heartbeat_rate: float = Field(250, gt=0)
     avoid_period: Period = 60
     max_notice: Period = 300
     latency_retention: Period = 3600

@@ -103,6 +103,15 @@ def test_a_producer_that_a_busy_broker_turns_away_is_not_lost(world, monkeypatch
 
 
 @on_sqlite
+def test_a_crowd_is_asked_to_beat_less_often_but_twice_within_the_timeout(open_world):
+    world = open_world(heartbeat_rate=2)
+    machine = world.machine(1)
+    for open_polls, seconds in [(200, HEARTBEAT_SECONDS), (300, 150), (900, TIMEOUT_SECONDS / 2)]:
+        world.market.watchers.count = open_polls
+        assert machine.send([]).heartbeat_seconds == seconds
+
+
+@on_sqlite
 def test_a_round_that_one_broker_has_done_is_not_done_by_the_next(world, monkeypatch):
     other = Upkeep(world.market)
     monkeypatch.setattr(other, "round", lambda: "a round")

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from memtrade_producer import pacing
 from memtrade_producer.addresses import advertised_address
 from memtrade_producer.settings import ProducerSettings
 from memtrade_producer.slabd import Slabd, SlabdFailed
@@ -22,8 +23,6 @@ from memtrade_protocol.errors import (
 )
 from memtrade_protocol.models import Producer, ProducerDrain, ProducerRegister
 
-RETRY_SECONDS = 0.5
-POLL_WAIT_SECONDS = 20.0
 LEAVE_TIMEOUT_SECONDS = 2.0
 
 log = logging.getLogger(__name__)
@@ -64,6 +63,8 @@ class BrokerLink:
         """The broker's view of us, as of the last heartbeat."""
         self.error: str | None = None
         self.failures = 0
+        self._failures_in_a_row = 0
+        self._heartbeat_seconds = pacing.FIRST_HEARTBEAT_SECONDS
         self.fatal: Exception | None = None
         """Why the agent cannot go on."""
 
@@ -99,7 +100,7 @@ class BrokerLink:
         try:
             producer = self._beat()
         except SlabdFailed:
-            return RETRY_SECONDS
+            return pacing.RETRY_SECONDS
         except (BrokerError, BrokerUnavailable) as error:
             # A refusal at the start is a mistake in the settings. Later, leases must run on.
             if isinstance(error, BrokerError) and self.producer is None:
@@ -108,10 +109,12 @@ class BrokerLink:
                 log.warning("%s (still trying)", error)
             self.error = str(error)
             self.failures += 1
-            return RETRY_SECONDS
+            self._failures_in_a_row += 1
+            return pacing.retry_seconds(self._failures_in_a_row, self._heartbeat_seconds)
         if self.error is not None:
             log.info("the broker is answering")
-        self.error = None
+        self.error, self._failures_in_a_row = None, 0
+        self._heartbeat_seconds = producer.heartbeat_seconds
         return producer.heartbeat_seconds
 
     def _beat(self) -> Producer:
@@ -170,13 +173,14 @@ class BrokerLink:
         return session
 
     def _poll(self, session: _Session) -> None:
-        version = None
+        version, failures_in_a_row = None, 0
         while self._session is session:
+            wait_seconds = pacing.poll_seconds(self._heartbeat_seconds)
             try:
                 found = self._broker.assignments(
                     session.producer_id,
                     after_version=version,
-                    wait_seconds=None if version is None else POLL_WAIT_SECONDS,
+                    wait_seconds=None if version is None else wait_seconds,
                 )
                 if self._session is not session:
                     return
@@ -188,11 +192,11 @@ class BrokerLink:
                     self._store.drain(None)
                 if found.state in ("lost", "left"):
                     self._store.changed.set()
-                version = found.version
+                version, failures_in_a_row = found.version, 0
             except MemtradeError:
                 # The heartbeat reports the trouble. A restored broker's versions may be lower.
-                version = None
-                time.sleep(RETRY_SECONDS)
+                version, failures_in_a_row = None, failures_in_a_row + 1
+                time.sleep(pacing.retry_seconds(failures_in_a_row, self._heartbeat_seconds))
             except Exception as error:
                 self.fatal = error
                 return

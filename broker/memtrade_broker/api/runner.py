@@ -1,6 +1,7 @@
 """Runs a request's transaction on a worker thread, to its commit, before any reply is made."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,7 @@ from memtrade_broker.market import Access, Market, Transaction
 MAX_BATCH_SIZE = 128
 # Once requests overlap, this much waiting makes batches worth their round trips.
 GATHER_SECONDS = 0.05
+SLOW_SECONDS = 0.5
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -42,7 +44,7 @@ class Runner:
                 return work(tx)
 
         needed = [self._market_turns, self._turns] if access == "market" else [self._turns]
-        held = []
+        held, started = [], time.monotonic()
         try:
             try:
                 async with asyncio.timeout(WAIT_SECONDS):
@@ -55,6 +57,8 @@ class Runner:
         finally:
             for turns in held:
                 turns.release()
+            if time.monotonic() - started > SLOW_SECONDS:
+                self.market.slow_requests += 1
 
     async def run_with_others(
         self, access: Access, work: BatchWork[Item, Result], item: Item

@@ -17,6 +17,7 @@ BATCH_SIZE = 16
 # With one more answer's deadline, a batch ends within its claim.
 BATCH_SECONDS = 45.0
 IDLE_SECONDS = 900.0
+GIVE_WAY_SECONDS = 10.0
 
 log = logging.getLogger(__name__)
 
@@ -38,12 +39,15 @@ class Refresher:
         """Refresh what is due. Workers after the first only help with a backlog."""
         worker = self.workers[number]
         while not self._is_closed and (number == 0 or self._is_behind):
+            slow_requests = self._market.slow_requests
             jobs = self._claim()
             self._is_behind = len(jobs) == BATCH_SIZE
             if not jobs:
                 break
             self._refresh(worker, jobs)
             self._used_seconds[number] = time.monotonic()
+            if self._is_behind and self._market.slow_requests > slow_requests:
+                time.sleep(GIVE_WAY_SECONDS)
         if time.monotonic() - self._used_seconds[number] > IDLE_SECONDS:
             worker.close()
 

@@ -25,7 +25,7 @@ def show(tx: Transaction, producer: ProducerRow) -> models.Producer:
         kinds=[kind for kind, is_served in kinds.items() if is_served],
         observing=producer.is_observing,
         paused=producer.is_paused,
-        heartbeat_seconds=tx.settings.heartbeat_interval,
+        heartbeat_seconds=tx.market.heartbeat_seconds,
         capacity_bytes=producer.capacity_bytes,
         lendable_slabs=producer.lendable_slabs,
         leased_slabs=producer.leased_slabs,
