@@ -5,7 +5,6 @@ hand, since a client library would cost more than the broker that is being measu
 """
 
 import asyncio
-import itertools
 import json
 import multiprocessing
 import random
@@ -56,7 +55,8 @@ class _Link:
             f"Idempotency-Key: {uuid.uuid4().hex}\r\n"
             f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}"
         ).encode()
-        for attempt in itertools.count(1):
+        failures_in_a_row = 0
+        while True:
             try:
                 self._streams = self._streams or await asyncio.open_connection(
                     "127.0.0.1", self._port
@@ -73,7 +73,8 @@ class _Link:
                     self._streams[1].close()
                 self._streams = None
             self._log.failures.append(time.monotonic())
-            await asyncio.sleep(pacing.retry_seconds(attempt, pace_seconds))
+            failures_in_a_row += 1
+            await asyncio.sleep(pacing.retry_seconds(failures_in_a_row, pace_seconds))
 
 
 class _Agent:
