@@ -139,7 +139,9 @@ def test_a_fork_that_runs_no_hooks_shares_no_connection(market, shared):
     (outcome,) = run_program(
         market,
         f"""
-        import ctypes
+        # As under uWSGI. A fork in C would also do, but can leave Python's own lock stuck.
+        assert "memtrade._shared.worker" not in sys.modules
+        os.register_at_fork = lambda **hooks: None
         market = memtrade.Client()
         cache = market.shared_cache({shared.name!r}, "64MiB", secret={SECRET!r}, timeout="30s")
         cache.set("key", b"value")
@@ -149,7 +151,7 @@ def test_a_fork_that_runs_no_hooks_shares_no_connection(market, shared):
             return [link._socket.getsockname()[1] for link in store._idle]
 
         parents = ports()
-        if not (pid := ctypes.PyDLL(None).fork()):  # As uWSGI does it.
+        if not (pid := os.fork()):
             os._exit(cache.get("key") != b"value" or ports() == parents)
         code = os.waitpid(pid, 0)[1]
         print(json.dumps([code, cache.get("key").decode(), ports() == parents]))
