@@ -3,9 +3,9 @@
 import { createAccount } from "../actions/access.js";
 import { deposit } from "../actions/money.js";
 import { get } from "../api.js";
+import { accountLink } from "../common/account-names.js";
+import { warningText } from "../common/warnings.js";
 import { counted } from "../format.js";
-import { accountLink } from "../shared/account-names.js";
-import { warningText } from "../shared/warnings.js";
 import { mentions, Pager } from "../ui/pager.js";
 import * as ui from "../ui/parts.js";
 import { actionColumn, column, numberColumn, table } from "../ui/table.js";

@@ -1,7 +1,7 @@
 // What has happened lately to leases, machines and money.
 
-import { learnAccountNames } from "../shared/account-names.js";
-import { eventColumns } from "../shared/events.js";
+import { learnAccountNames } from "../common/account-names.js";
+import { eventColumns } from "../common/events.js";
 import { Pager } from "../ui/pager.js";
 import * as ui from "../ui/parts.js";
 

@@ -1,8 +1,8 @@
 // Who changed what, newest first.
 
+import { accountLink, learnAccountNames } from "../common/account-names.js";
+import { shortId } from "../common/events.js";
 import { duration, exactUsd, moment, slabs, words } from "../format.js";
-import { accountLink, learnAccountNames } from "../shared/account-names.js";
-import { shortId } from "../shared/events.js";
 import { Pager } from "../ui/pager.js";
 import * as ui from "../ui/parts.js";
 import { column } from "../ui/table.js";

@@ -2,10 +2,10 @@
 
 import { pauseButton } from "../actions/machines.js";
 import { get } from "../api.js";
+import { accountLink, learnAccountNames } from "../common/account-names.js";
+import { bandBar } from "../common/memory-bands.js";
+import { producerBadge, producerState } from "../common/states.js";
 import { count, size, slabs, words } from "../format.js";
-import { accountLink, learnAccountNames } from "../shared/account-names.js";
-import { bandBar } from "../shared/memory-bands.js";
-import { producerBadge, producerState } from "../shared/states.js";
 import { mentions, Pager } from "../ui/pager.js";
 import * as ui from "../ui/parts.js";
 import { column, numberColumn } from "../ui/table.js";

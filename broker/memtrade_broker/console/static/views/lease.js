@@ -2,10 +2,10 @@
 
 import { leaseName, release, renew, resize, showStore } from "../actions/leases.js";
 import { get } from "../api.js";
+import { accountLink, learnAccountNames } from "../common/account-names.js";
+import { eventColumns, shortId } from "../common/events.js";
+import { leaseBadge } from "../common/states.js";
 import { count, duration, monthly, NOTHING, slabs } from "../format.js";
-import { accountLink, learnAccountNames } from "../shared/account-names.js";
-import { eventColumns, shortId } from "../shared/events.js";
-import { leaseBadge } from "../shared/states.js";
 import { Pager } from "../ui/pager.js";
 import * as ui from "../ui/parts.js";
 import { actionColumn, column, numberColumn, table } from "../ui/table.js";

@@ -2,10 +2,10 @@
 
 import { leaseName } from "../actions/leases.js";
 import { get } from "../api.js";
+import { accountLink, learnAccountNames } from "../common/account-names.js";
+import { leaseBadge } from "../common/states.js";
+import { warningNotice } from "../common/warnings.js";
 import { amount, count, duration, NOTHING, percent, slabs } from "../format.js";
-import { accountLink, learnAccountNames } from "../shared/account-names.js";
-import { leaseBadge } from "../shared/states.js";
-import { warningNotice } from "../shared/warnings.js";
 import { mentions, Pager } from "../ui/pager.js";
 import * as ui from "../ui/parts.js";
 import { column, numberColumn } from "../ui/table.js";

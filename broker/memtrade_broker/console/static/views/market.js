@@ -1,8 +1,8 @@
 // Price against spot, supply, demand and utilisation.
 
 import { get } from "../api.js";
+import { rangePicker, rangeSeconds } from "../common/range.js";
 import { count, counted, monthly, percent, size } from "../format.js";
-import { rangePicker, rangeSeconds } from "../shared/range.js";
 import { chart } from "../ui/chart.js";
 import * as ui from "../ui/parts.js";
 import { BYTES, DOLLARS, SHARE } from "../ui/scales.js";

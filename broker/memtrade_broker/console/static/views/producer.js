@@ -2,11 +2,11 @@
 
 import { drain, pauseButton, remove } from "../actions/machines.js";
 import { get } from "../api.js";
+import { accountLink } from "../common/account-names.js";
+import { BANDS } from "../common/memory-bands.js";
+import { rangePicker, rangeSeconds } from "../common/range.js";
+import { producerBadge, producerState } from "../common/states.js";
 import { duration, moment, percent, size, slabs } from "../format.js";
-import { accountLink } from "../shared/account-names.js";
-import { BANDS } from "../shared/memory-bands.js";
-import { rangePicker, rangeSeconds } from "../shared/range.js";
-import { producerBadge, producerState } from "../shared/states.js";
 import { chart } from "../ui/chart.js";
 import * as ui from "../ui/parts.js";
 import { BYTES } from "../ui/scales.js";

@@ -1,8 +1,8 @@
 // The chargeback: what each account spent and earned in a month.
 
+import { accountLink } from "../common/account-names.js";
+import { monthActions } from "../common/months.js";
 import { amount, count } from "../format.js";
-import { accountLink } from "../shared/account-names.js";
-import { monthActions } from "../shared/months.js";
 import { Pager } from "../ui/pager.js";
 import * as ui from "../ui/parts.js";
 import { column, numberColumn } from "../ui/table.js";
