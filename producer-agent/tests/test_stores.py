@@ -267,7 +267,8 @@ def test_a_client_that_stops_reading_is_dropped_and_the_keys_stay(lender):
     before = client.dbsize()
     assert before < len(keys)
     reader = lender.socket()
-    reader.sendall(f"GET {keys[-1]}\r\n".encode() * 2000)
+    # Any one key may be evicted, even the newest, and a reply of nil fills no buffer.
+    reader.sendall("".join(f"GET {key}\r\n" for key in keys * 3).encode())
     # The agent and this client remain.
     wait_until(lambda: client.info()["connected_clients"] == 2)
     assert is_closed(reader)

@@ -39,6 +39,8 @@ def test_stores_are_leased_counted_reclaimed_and_die_with_the_agent(
     assert grant.id in Shell().run("producer", "status", "--state-dir", producer.state_dir)
 
     market.kill_broker()
+    # Left running, it may evict fast enough to be spared.
+    os.kill(full.pid, signal.SIGSTOP)
     assert (
         order("reclaim", size_bytes=448 * MIB, notice_seconds=0, for_seconds=60).leased_slabs == 1
     )
