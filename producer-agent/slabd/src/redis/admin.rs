@@ -40,6 +40,9 @@ impl Admin {
         admin.require(&["AUTH", USER, password])?;
         admin.require(&["ACL", "SETUSER", USER, "off", "resetpass"])?;
         admin.require(&["CLIENT", "NO-EVICT", "on"])?;
+        // Valkey 9 lets unsent replies share large values, so evicting those frees nothing and a
+        // stalled reader costs every key. Other servers refuse the setting, and need none.
+        admin.call(&["CONFIG", "SET", "min-string-size-avoid-copy-reply", "0"])?;
         Ok(admin)
     }
 
