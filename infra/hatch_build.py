@@ -10,7 +10,7 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-EXECUTABLES = ["memtrade-gateway", "memtrade-slabd"]
+EXECUTABLES = ["memtrade-gateway", "memtrade-slabd", "memtrade-swapd"]
 EXTENSION = "memtrade/_core.abi3.so"
 # The extension uses Python's stable ABI, so one build serves every interpreter.
 PYO3_SETTINGS = {"PYO3_NO_PYTHON": "1", "PYO3_BUILD_EXTENSION_MODULE": "1"}

@@ -1,0 +1,1 @@
+//! Keeps pages in leased slabs through the loss of producers.

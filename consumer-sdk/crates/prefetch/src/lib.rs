@@ -1,0 +1,1 @@
+//! Predicts the next pages from the majority trend of recent faults.

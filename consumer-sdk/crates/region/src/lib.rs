@@ -1,0 +1,1 @@
+//! A buffer paged to a page store through userfaultfd.
