@@ -41,6 +41,8 @@ __all__ = [
     "MissRatioCurve",
     "NoCapacity",
     "NotFound",
+    "PagingStats",
+    "ProducerStats",
     "RateLimited",
     "SharedCache",
     "SharedCacheStats",
@@ -54,6 +56,7 @@ if TYPE_CHECKING:
     from memtrade._cache import Cache
     from memtrade._client import Client
     from memtrade._curve import MissRatioCurve
+    from memtrade._paging_stats import PagingStats, ProducerStats
     from memtrade._purchasing import Advice
     from memtrade._shared.async_cache import AsyncSharedCache
     from memtrade._shared.cache import SharedCache
@@ -70,6 +73,8 @@ else:
         "CacheStats": "_stats",
         "Client": "_client",
         "MissRatioCurve": "_curve",
+        "PagingStats": "_paging_stats",
+        "ProducerStats": "_paging_stats",
         "SharedCache": "_shared.cache",
         "SharedCacheStats": "_shared.stats",
     }
