@@ -17,7 +17,7 @@ class Among(FunctionElement[bool]):
 
     inherit_cache = True
 
-    def __init__(self, column: SQLColumnExpression[str]) -> None:
+    def __init__(self, column: SQLColumnExpression[str] | SQLColumnExpression[str | None]) -> None:
         strings = ARRAY(String).with_variant(JSON(), "sqlite")
         super().__init__(column, bindparam("among", type_=strings))
 

@@ -86,6 +86,8 @@ class BrokerSettings(Settings):
     latency_retention: Period = 3600
 
     risk: Share = 0.01
+    failure_share: Share = 0.01
+    """The chance of each producer failing that a quoted loss probability assumes."""
     forecast_workers: int = Field(2, ge=1, le=64)
     forecast_window: Period = 300
     new_producer_share: Share = 0.5

@@ -25,6 +25,7 @@ from memtrade_broker.forecast.supply import Forecast, SupplyHistory
 from memtrade_broker.ledger.meter import Meter
 from memtrade_broker.producers.reputation import TrackRecord
 from memtrade_broker.sharing.partitions import PartitionMap
+from memtrade_protocol.durability import parse_durability
 from memtrade_protocol.models import LeaseState, ProducerState, Role
 
 # SQLite only counts upward by itself in a column that is declared INTEGER.
@@ -169,6 +170,18 @@ class ProducerRow(Table):
     cost: Mapped[float] = mapped_column(default=1)
 
 
+class SeatRow(Table):
+    """A place in a zone's coding groups. A zone's numbers start at 0 and have no gaps."""
+
+    __tablename__ = "seats"
+    __table_args__ = (Index(None, "producer_id", "zone", "number"),)
+
+    zone: Mapped[str] = mapped_column(primary_key=True)
+    number: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    producer_id: Mapped[str | None] = mapped_column(ForeignKey("producers.id"))
+    """None while it is vacant."""
+
+
 class HistoryRow(Table):
     """A producer's long history, kept apart from the row that every heartbeat rewrites."""
 
@@ -205,6 +218,7 @@ class LeaseRow(Table):
     slabs: Mapped[int]
     min_slabs: Mapped[int]
     spread: Mapped[int]
+    durability: Mapped[str | None]
     risk: Mapped[float | None]
     weights: Mapped[dict[str, float]] = mapped_column(JSON)
     max_latency_ms: Mapped[float | None]
@@ -250,6 +264,11 @@ class LeaseRow(Table):
     @property
     def is_shared(self) -> bool:
         return self.linger_us is not None
+
+    @property
+    def width(self) -> int:
+        """The slabs in each of its stripes."""
+        return parse_durability(self.durability).width if self.durability else 1
 
     @property
     def is_compact(self) -> bool:

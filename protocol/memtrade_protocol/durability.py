@@ -37,6 +37,13 @@ class Durability:
         """Without the path, which is the consumer's own business."""
         return "disk" if self.scheme == "disk" else str(self)
 
+    def check_whole_stripes(self, slabs: int) -> None:
+        if slabs % self.width:
+            raise InvalidInput(
+                f"slabs must be a multiple of {self.width}, the width of a stripe of {self}; "
+                f"ask for {slabs + -slabs % self.width}"
+            )
+
     def __str__(self) -> str:
         if self.scheme == "ec":
             return f"ec:{self.data_splits}+{self.parity_splits}"

@@ -3,18 +3,24 @@
 import functools
 import statistics
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from sqlalchemy import Executable, Select, and_, bindparam, select, union
+from sqlalchemy import Executable, FromClause, Row, Select, Subquery, and_, bindparam, select, union
+from sqlalchemy.orm import aliased
 
+from memtrade_broker.among import Among
 from memtrade_broker.clock import to_us
+from memtrade_broker.leases.coding_sets import Layout, Seat, place_stripes
 from memtrade_broker.leases.grants import avoided_producers
 from memtrade_broker.leases.placement import Demand, Offer, Placement, place
 from memtrade_broker.market import Transaction
 from memtrade_broker.producers import offers
-from memtrade_broker.tables import GrantRow, LatencyRow, LeaseRow, ProducerRow
+from memtrade_broker.tables import GrantRow, LatencyRow, LeaseRow, ProducerRow, SeatRow
 
 FIRST_WIDTH = 24
+# Fewer for a durable lease, since each brings its whole group.
+FIRST_STRIPE_WIDTH = 6
 WIDENING = 8
 MEDIAN_SAMPLES = 101
 # The fewest for which no one account decides the median.
@@ -27,6 +33,32 @@ _QUALITIES = {
     "cpu": ProducerRow.cpu_idle,
     "reputation": ProducerRow.reputation,
 }
+_MEASURED = and_(
+    LatencyRow.account_id == bindparam("account_id"),
+    LatencyRow.measured_us >= bindparam("measured_from_us"),
+)
+
+_KNOWN = aliased(SeatRow)
+_FIRST_SEATS = (
+    select((_KNOWN.number - _KNOWN.number % bindparam("size")).label("number"))
+    .where(Among(_KNOWN.producer_id), _KNOWN.zone == bindparam("zone"))
+    .distinct()
+    .subquery()
+)
+# Everyone who is in a group with one of the given producers.
+_MATES = (
+    select(SeatRow.producer_id, SeatRow.number)
+    .select_from(_FIRST_SEATS)
+    .join(
+        SeatRow,
+        and_(
+            SeatRow.zone == bindparam("zone"),
+            SeatRow.number >= _FIRST_SEATS.c.number,
+            SeatRow.number < _FIRST_SEATS.c.number + bindparam("size"),
+        ),
+    )
+    .where(SeatRow.producer_id.is_not(None))
+)
 
 
 class ZoneLatency(NamedTuple):
@@ -50,6 +82,39 @@ def search(tx: Transaction, lease: LeaseRow, demand: Demand, width: int = FIRST_
         width *= WIDENING
 
 
+def search_stripes(tx: Transaction, lease: LeaseRow, demand: Demand, layout: Layout) -> Placement:
+    """Place in the lease's own groups and those of the best producers, widening likewise.
+
+    How far it looks for a whole group depends on the demand, and not on the size of the market.
+    """
+    tx.session.flush()
+    connection = tx.session.connection()
+    avoided = avoided_producers(lease, tx.now_us)
+    latency_by_zone = {zone: _zone_latency(tx, zone) for zone in offers.zones_of(tx, lease.zone)}
+    own = [grant.producer_id for grant in lease.grants]
+    ranking = _best_ids(_qualities(demand), lease.kind)
+    width = FIRST_STRIPE_WIDTH
+    while True:
+        found: list[Offer] = []
+        seats: dict[str, Seat] = {}
+        saw_all = True
+        for zone, latency in latency_by_zone.items():
+            values = _values(tx, lease, zone, width)
+            best = connection.execute(ranking, values).scalars().all()
+            saw_all &= len(best) < width
+            near = {"zone": zone, "size": layout.group_size, "among": [*best, *own]}
+            mates = {name: Seat(zone, number) for name, number in connection.execute(_MATES, near)}
+            seats |= mates
+            named = {"among": list({*best, *mates} - avoided)}
+            rows = connection.execute(_named_query(lease.kind), values | named)
+            found += _as_offers(tx, lease, latency, rows)
+        placed = place_stripes(demand, layout, found, seats)
+        looked_far = width >= FIRST_STRIPE_WIDTH * WIDENING + demand.slabs
+        if saw_all or (placed.is_complete and (looked_far or not placed.straddling_stripes)):
+            return placed
+        width *= WIDENING
+
+
 def _offers(
     tx: Transaction,
     lease: LeaseRow,
@@ -58,21 +123,34 @@ def _offers(
     latency: ZoneLatency,
     width: int,
 ) -> list[Offer]:
-    qualities = tuple(
+    query = _query(_qualities(demand), lease.kind, demand.is_compact)
+    rows = tx.session.connection().execute(query, _values(tx, lease, zone, width))
+    return _as_offers(tx, lease, latency, rows)
+
+
+def _qualities(demand: Demand) -> tuple[str, ...]:
+    return tuple(
         name
         for name in _QUALITIES
         if getattr(demand.weights, name) or (demand.is_compact and name == "free_slabs")
     )
-    query = _query(qualities, lease.kind, demand.is_compact)
-    values = {
+
+
+def _values(tx: Transaction, lease: LeaseRow, zone: str, width: int) -> dict[str, Any]:
+    return {
         "zone": zone,
         "account_id": lease.account_id,
         "lease_id": lease.id,
         "width": width,
         "measured_from_us": measured_from_us(tx),
     }
+
+
+def _as_offers(
+    tx: Transaction, lease: LeaseRow, latency: ZoneLatency, rows: Iterable[Row[Any]]
+) -> list[Offer]:
     found = []
-    for row in tx.session.connection().execute(query, values):
+    for row in rows:
         sellable_slabs = tx.market.sales_rule.sellable_slabs(
             row.history, row.forecast, tx.now_us, lease.term_us, lease.risk
         )
@@ -94,27 +172,41 @@ def _offers(
 
 @functools.cache
 def _query(qualities: tuple[str, ...], kind: str, with_own: bool) -> Executable:
+    best = _best(qualities, kind, with_own)
+    return _offers_from(best.join(ProducerRow, ProducerRow.id == best.c[0]), kind)
+
+
+@functools.cache
+def _best_ids(qualities: tuple[str, ...], kind: str) -> Executable:
+    return select(_best(qualities, kind, with_own=False))
+
+
+@functools.cache
+def _named_query(kind: str) -> Executable:
+    return _offers_from(ProducerRow.__table__, kind).where(Among(ProducerRow.id))
+
+
+def _best(qualities: tuple[str, ...], kind: str, with_own: bool) -> Subquery:
     """The best overall, the best in each quality that counts, and the nearest to this consumer.
 
     `with_own` adds those that the lease is on already.
     """
     serving = offers.serves(kind)
     selling = select(ProducerRow.id).where(ProducerRow.selling_zone == bindparam("zone"), serving)
-    measured = and_(
-        LatencyRow.account_id == bindparam("account_id"),
-        LatencyRow.measured_us >= bindparam("measured_from_us"),
-    )
     rankings: list[Select[Any]] = [
         selling.order_by(ProducerRow.cost),
         *(selling.order_by(_QUALITIES[name].desc()) for name in qualities),
         select(LatencyRow.producer_id)
-        .where(measured, LatencyRow.zone == bindparam("zone"))
+        .where(_MEASURED, LatencyRow.zone == bindparam("zone"))
         .order_by(LatencyRow.round_trip_ms),
     ]
     if with_own:
         rankings.append(selling.join(GrantRow).where(GrantRow.lease_id == bindparam("lease_id")))
     tops = (select(ranking.limit(bindparam("width")).subquery()) for ranking in rankings)
-    best = union(*tops).subquery()
+    return union(*tops).subquery()
+
+
+def _offers_from(producers: FromClause, kind: str) -> Select[Any]:
     return (
         select(
             ProducerRow.id,
@@ -126,10 +218,9 @@ def _query(qualities: tuple[str, ...], kind: str, with_own: bool) -> Executable:
             *_QUALITIES.values(),
             LatencyRow.round_trip_ms,
         )
-        .select_from(best)
-        .join(ProducerRow, ProducerRow.id == best.c[0])
-        .outerjoin(LatencyRow, and_(measured, LatencyRow.producer_id == ProducerRow.id))
-        .where(serving)
+        .select_from(producers)
+        .outerjoin(LatencyRow, and_(_MEASURED, LatencyRow.producer_id == ProducerRow.id))
+        .where(offers.serves(kind))
     )
 
 

@@ -8,7 +8,7 @@ from sqlalchemy import case, func, or_, select, update
 from memtrade_broker.clock import SECOND_US
 from memtrade_broker.errors import Conflict, Refusal
 from memtrade_broker.events import service as events
-from memtrade_broker.leases import candidates, grants, lifecycle
+from memtrade_broker.leases import candidates, grants, lifecycle, stripes
 from memtrade_broker.leases.placement import Constraint, Demand, Placement
 from memtrade_broker.ledger import service as ledger
 from memtrade_broker.ledger.meter import UNITS_PER_NANOUSD, cost_nanousd
@@ -36,6 +36,8 @@ _ADVICE: dict[Constraint, str] = {
     "latency": "too few producers are near enough; allow a higher latency",
     "bandwidth": "too few producers have the bandwidth; ask for less of it",
     "spread": "too few distinct machines have memory free; lower the spread",
+    "durability": "each stripe of {durability} needs {width} distinct producers, and too few have "
+    "memory free; choose a narrower durability, ask for less, or let the request queue",
 }
 
 
@@ -67,7 +69,12 @@ def demand_of(lease: LeaseRow, slabs: int, min_slabs: int, price: int | None = N
 
 def fewest_slabs(lease: LeaseRow) -> int:
     """The smallest placement that is of use to a lease."""
-    return max(lease.min_slabs, lease.spread) if lease.state == "pending" else 1
+    if lease.state == "pending":
+        return max(lease.min_slabs, lease.spread)
+    if lease.durability is None:
+        return 1
+    gaps, _ = stripes.layout_of(lease).wants(1)
+    return 1 if gaps else lease.width
 
 
 def plan(tx: Transaction, lease: LeaseRow, min_slabs: int) -> Plan:
@@ -92,7 +99,8 @@ def plan(tx: Transaction, lease: LeaseRow, min_slabs: int) -> Plan:
     found = find_supply(tx, lease, slabs, min_slabs, price)
     if found.constraint is None:
         return Plan(price, found, None)
-    detail = f"cannot place {min_slabs} slabs in zone {lease.zone}: {_ADVICE[found.constraint]}"
+    advice = _ADVICE[found.constraint].format(durability=lease.durability, width=lease.width)
+    detail = f"cannot place {min_slabs} slabs in zone {lease.zone}: {advice}"
     code = "price_below_floor" if found.constraint == "price" else "no_capacity"
     return Plan(price, found, Conflict(code, detail, found.constraint))
 
@@ -100,7 +108,11 @@ def plan(tx: Transaction, lease: LeaseRow, min_slabs: int) -> Plan:
 def find_supply(
     tx: Transaction, lease: LeaseRow, slabs: int, min_slabs: int, price: int
 ) -> Placement:
-    found = candidates.search(tx, lease, demand_of(lease, slabs, min_slabs, price))
+    demand = demand_of(lease, slabs, min_slabs, price)
+    if lease.durability is None:
+        found = candidates.search(tx, lease, demand)
+    else:
+        found = candidates.search_stripes(tx, lease, demand, stripes.layout_of(lease))
     if found.constraint == "capacity" and lease.zone != ANY_ZONE:
         zones = offers.active_zones(tx)
         if zones and lease.zone not in zones:
@@ -120,7 +132,8 @@ def fill(tx: Transaction, lease: LeaseRow, min_slabs: int) -> Refusal | None:
         lifecycle.start_term(tx, lease, planned.price_nanousd_per_gib_hour)
         events.record(tx, "lease.activated", lease, slabs=planned.placement.slabs)
     for producer_id, slabs in planned.placement.slabs_by_producer.items():
-        grants.add_slabs(tx, lease, producer_id, slabs)
+        numbers = planned.placement.stripes_by_producer.get(producer_id, ())
+        grants.add_slabs(tx, lease, producer_id, slabs, numbers)
     lifecycle.adjust_hold(tx, lease)
     lifecycle.schedule(tx, lease)
     return None

@@ -1,7 +1,7 @@
 """Adds and ends slabs, keeping the producer's row, the money and the events in step."""
 
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Literal
 
 from memtrade_broker.clock import SECOND_US, seconds_until, to_us
@@ -33,7 +33,9 @@ _REPORTED = ("unreachable", "corrupt")
 SILENT_INTERVALS = 2
 
 
-def add_slabs(tx: Transaction, lease: LeaseRow, producer_id: str, count: int) -> None:
+def add_slabs(
+    tx: Transaction, lease: LeaseRow, producer_id: str, count: int, stripes: Sequence[int] = ()
+) -> None:
     producer = tx.producer(producer_id)
     grant = next((grant for grant in lease.grants if grant.producer_id == producer_id), None)
     if grant is None:
@@ -51,7 +53,7 @@ def add_slabs(tx: Transaction, lease: LeaseRow, producer_id: str, count: int) ->
             tls=False,
         )
         lease.grants.append(grant)
-    _store(tx, lease, grant, grant.meter.add(count, tx.now_us))
+    _store(tx, lease, grant, grant.meter.add(count, tx.now_us, stripes))
     events.record(tx, "grant.placed", lease, producer, grant_id=grant.id, slabs=count)
 
 

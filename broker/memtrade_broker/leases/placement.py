@@ -19,7 +19,9 @@ MIDDLING_LATENCY_MS = 1.0
 
 EQUAL_WEIGHTS = Weights()
 
-Constraint = Literal["capacity", "zone", "kind", "latency", "bandwidth", "spread", "price", "funds"]
+Constraint = Literal[
+    "capacity", "zone", "kind", "latency", "bandwidth", "spread", "durability", "price", "funds"
+]
 
 
 class Offer(NamedTuple):
@@ -60,6 +62,8 @@ class Placement:
     """The mean over the slabs placed."""
     constraint: Constraint | None = None
     """Set if the placement falls short of the demand's minimum and must not be used."""
+    stripes_by_producer: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """For a durable lease, the stripe of each slab that a producer is given."""
 
     @property
     def slabs(self) -> int:
@@ -81,27 +85,33 @@ def cost(offer: Offer, weights: Weights = EQUAL_WEIGHTS) -> float:
     return sum(weight * score for weight, score in scores) / total_weight if total_weight else 0
 
 
-def place(demand: Demand, offers: Iterable[Offer]) -> Placement:
-    """Place as much of the demand as the offers allow."""
+def screen(demand: Demand, offers: Iterable[Offer]) -> dict[Constraint, dict[str, int]]:
+    """The slabs of each producer that are left after each constraint in turn."""
     selling = [offer for offer in offers if offer.free_slabs > 0]
     willing = [offer for offer in selling if _accepts_price(offer, demand)]
     near = [offer for offer in willing if _is_near(offer, demand)]
-    usable = {offer: slabs for offer in near if (slabs := _usable_slabs(offer, demand))}
-    costs = {offer.producer_id: cost(offer, demand.weights) for offer in usable}
-    ranked = sorted(
-        ((offer.producer_id, slabs) for offer, slabs in usable.items()),
-        key=lambda room: (costs[room[0]], room[0]),
-    )
+    return {
+        "capacity": {offer.producer_id: offer.free_slabs for offer in selling},
+        "price": {offer.producer_id: offer.free_slabs for offer in willing},
+        "latency": {offer.producer_id: offer.free_slabs for offer in near},
+        "bandwidth": {o.producer_id: slabs for o in near if (slabs := _usable_slabs(o, demand))},
+    }
+
+
+def place(demand: Demand, offers: Iterable[Offer]) -> Placement:
+    """Place as much of the demand as the offers allow."""
+    offers = list(offers)
+    rooms_by_test = screen(demand, offers)
+    usable = rooms_by_test["bandwidth"]
+    costs = {o.producer_id: cost(o, demand.weights) for o in offers if o.producer_id in usable}
+    ranked = sorted(usable.items(), key=lambda room: (costs[room[0]], room[0]))
     taken = _take(demand, _fewest(demand, ranked) if demand.is_compact else ranked)
     placed = sum(taken.values())
 
     # A lease that is already running takes what it can get and leaves room for other machines.
     spread_met = bool(demand.held_slabs) or len(taken) >= min(demand.spread, demand.min_slabs)
     checks: list[tuple[Constraint, bool]] = [
-        ("capacity", sum(offer.free_slabs for offer in selling) >= demand.min_slabs),
-        ("price", sum(offer.free_slabs for offer in willing) >= demand.min_slabs),
-        ("latency", sum(offer.free_slabs for offer in near) >= demand.min_slabs),
-        ("bandwidth", sum(usable.values()) >= demand.min_slabs),
+        *((test, sum(rooms.values()) >= demand.min_slabs) for test, rooms in rooms_by_test.items()),
         ("spread", spread_met and placed >= demand.min_slabs),
     ]
     mean_cost = sum(costs[name] * slabs for name, slabs in taken.items()) / max(placed, 1)

@@ -9,7 +9,7 @@ from memtrade_broker.accounts.service import Caller
 from memtrade_broker.clock import to_us
 from memtrade_broker.errors import Conflict, Invalid, NotFound, PaymentRequired
 from memtrade_broker.events import service as events
-from memtrade_broker.leases import candidates, filling, grants, lifecycle
+from memtrade_broker.leases import candidates, filling, grants, lifecycle, stripes
 from memtrade_broker.ledger.meter import Slab, cost_nanousd
 from memtrade_broker.market import Transaction
 from memtrade_broker.pricing import service as pricing
@@ -17,6 +17,8 @@ from memtrade_broker.producers import offers
 from memtrade_broker.sharing.partitions import PartitionMap
 from memtrade_broker.tables import GrantRow, LatencyRow, LeaseRow, ProducerRow, new_id
 from memtrade_protocol import models
+from memtrade_protocol.durability import parse_durability
+from memtrade_protocol.errors import InvalidInput
 
 MAX_WAITING_PER_ACCOUNT = 100
 # The weight of a new measurement against the ones before it.
@@ -36,6 +38,8 @@ def find(tx: Transaction, caller: Caller, lease_id: str, *, own: bool = False) -
 def draft(tx: Transaction, account_id: str, request: models.LeaseCreate) -> LeaseRow:
     """A pending lease that is not stored yet."""
     zone = offers.choose_zone(tx, request.zone)
+    width = parse_durability(request.durability).width if request.durability else 1
+    min_slabs = request.min_slabs or request.slabs
     return LeaseRow(
         id=new_id("lease"),
         account_id=account_id,
@@ -44,8 +48,9 @@ def draft(tx: Transaction, account_id: str, request: models.LeaseCreate) -> Leas
         kind=request.kind,
         zone=zone,
         slabs=request.slabs,
-        min_slabs=request.min_slabs or request.slabs,
-        spread=request.spread,
+        min_slabs=min_slabs + -min_slabs % width,
+        spread=max(request.spread, width),
+        durability=request.durability,
         risk=request.risk,
         weights=request.weights.model_dump(),
         max_latency_ms=request.max_latency_ms,
@@ -136,6 +141,7 @@ def quote(tx: Transaction, caller: Caller, request: models.LeaseCreate) -> model
         saving=1 - price / spot.spot_nanousd_per_gib_hour,
         spot_error=pricing.spot_error(spot, caller),
         constraint=constraint,
+        **stripes.promise(tx, lease, found.stripes_by_producer),
     )
 
 
@@ -168,6 +174,8 @@ def update(tx: Transaction, lease: LeaseRow, request: models.LeaseUpdate) -> Non
     lifecycle.catch_up(tx, lease)
     check_is_live(lease)
     slabs = request.slabs or lease.slabs
+    if lease.durability is not None:
+        _end_stripes(tx, lease, slabs, request.release)
     if slabs < lease.spread:
         raise Invalid("invalid_request", f"slabs: the lease's spread needs at least {lease.spread}")
 
@@ -180,7 +188,7 @@ def update(tx: Transaction, lease: LeaseRow, request: models.LeaseUpdate) -> Non
         lease.slabs = slabs
         for grant in lease.grants:
             grants.refresh(tx, lease, grant)
-    _give_up(tx, lease, request.release, fewer_slabs)
+    _give_up(tx, lease, request.release, 0 if lease.durability else fewer_slabs)
     if request.duration_seconds is not None and lease.state == "pending":
         lease.term_us = to_us(request.duration_seconds)
     elif request.duration_seconds is not None:
@@ -217,6 +225,29 @@ def _finish(tx: Transaction, lease: LeaseRow) -> None:
     lifecycle.adjust_hold(tx, lease)
     lifecycle.schedule(tx, lease)
     filling.serve_queue(tx)
+
+
+def _end_stripes(
+    tx: Transaction, lease: LeaseRow, slabs: int, named: list[models.GrantSlabs]
+) -> None:
+    """A durable lease shrinks by its last stripes, so that the others keep their numbers."""
+    try:
+        parse_durability(lease.durability or "").check_whole_stripes(slabs)
+    except InvalidInput as error:
+        raise Invalid("invalid_request", str(error)) from error
+    if slabs >= lease.slabs:
+        return
+    kept_stripes = slabs // lease.width
+    chosen = {(item.grant_id, slab_id) for item in named for slab_id in item.slab_ids}
+    for grant in list(lease.grants):
+        ending = {slab.id for slab in grant.meter.slabs if (slab.stripe or 0) >= kept_stripes}
+        if any((grant.id, s.id) in chosen and s.id not in ending for s in grant.meter.standing):
+            detail = (
+                "release: a durable lease shrinks by its last stripes; "
+                f"name no slab of the first {kept_stripes}"
+            )
+            raise Invalid("invalid_request", detail)
+        grants.end_slabs(tx, lease, grant, ending, "resized", tx.now_us)
 
 
 def _give_up(

@@ -2,7 +2,7 @@
 
 from memtrade_broker.accounts.service import Caller
 from memtrade_broker.clock import SECOND_US, seconds_until, to_datetime
-from memtrade_broker.leases import stores
+from memtrade_broker.leases import stores, stripes
 from memtrade_broker.ledger.meter import Meter
 from memtrade_broker.market import Transaction
 from memtrade_broker.sharing import attachments
@@ -44,10 +44,12 @@ def show(tx: Transaction, caller: Caller, lease: LeaseRow) -> models.Lease:
             models.Partition(grant_id=grant_id, generation=generation)
             for grant_id, generation in routes
         ],
+        **stripes.promise(tx, lease),
     )
 
 
 def _show_grant(tx: Transaction, lease: LeaseRow, grant: GrantRow, is_owner: bool) -> models.Grant:
+    usable = [slab for slab in grant.meter.slabs if slab.acknowledged]
     return models.Grant(
         id=grant.id,
         producer_id=grant.producer_id,
@@ -55,7 +57,8 @@ def _show_grant(tx: Transaction, lease: LeaseRow, grant: GrantRow, is_owner: boo
         address=stores.address(grant) if lease.kind == "redis" else grant.address,
         secret=grant.secret if is_owner else None,
         slabs=len(grant.meter.standing),
-        slab_ids=[slab.id for slab in grant.meter.slabs if slab.acknowledged],
+        slab_ids=[slab.id for slab in usable],
+        slab_stripes=[slab.stripe for slab in usable if slab.stripe is not None],
         revocations=revocations(grant.meter, tx.now_us),
         price_nanousd_per_gib_hour=grant.meter.rates[-1][1],
         bandwidth_bytes_per_second=grant.bandwidth or None,

@@ -4,7 +4,7 @@ Cost accrues exactly, in units of slab-microseconds times the price. Only whole 
 taken out and the fraction stays, so a total does not depend on how often it was settled.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -39,6 +39,8 @@ class Slab(NamedTuple):
     ends_us: int | None = None
     missing_since_us: int | None = None
     """When it was last listed, if the latest heartbeat left it out."""
+    stripe: int | None = None
+    """Set in a durable lease."""
 
     def earlier_end_us(self, time_us: int) -> int:
         return time_us if self.ends_us is None else min(time_us, self.ends_us)
@@ -71,8 +73,11 @@ class Meter:
         """The slabs that count toward the lease: those not under notice."""
         return [slab for slab in self.slabs if slab.ends_us is None]
 
-    def add(self, count: int, now_us: int) -> Self:
-        added = tuple(Slab(self.next_slab_id + offset, now_us) for offset in range(count))
+    def add(self, count: int, now_us: int, stripes: Sequence[int] = ()) -> Self:
+        added = tuple(
+            Slab(self.next_slab_id + offset, now_us, stripe=stripes[offset] if stripes else None)
+            for offset in range(count)
+        )
         return replace(self, slabs=self.slabs + added, next_slab_id=self.next_slab_id + count)
 
     def reprice(self, price_nanousd_per_gib_hour: int, now_us: int) -> Self:

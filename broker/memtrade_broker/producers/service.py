@@ -17,7 +17,7 @@ from memtrade_broker.leases.stores import Endpoint
 from memtrade_broker.ledger.meter import Meter
 from memtrade_broker.market import Transaction
 from memtrade_broker.pricing import service as pricing
-from memtrade_broker.producers import offers
+from memtrade_broker.producers import offers, seats
 from memtrade_broker.settings import BrokerSettings, split_host_port
 from memtrade_broker.sharing import fencing
 from memtrade_broker.tables import AccountRow, GrantRow, LatencyRow, LeaseRow, ProducerRow, new_id
@@ -188,6 +188,9 @@ def _set_state(
     producer.state = state
     if state in SERVING:
         tx.state.all_heard_us = min(tx.state.all_heard_us, producer.heard_us)
+        seats.take(tx, producer)
+    else:
+        seats.vacate(tx, producer)
     offers.refresh(producer)
     tx.touch(producer)
     events.record(tx, event, producer=producer)

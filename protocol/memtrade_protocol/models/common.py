@@ -44,6 +44,19 @@ class Reply(BaseModel):
     """Unknown fields are ignored, so that an older client can talk to a newer broker."""
 
 
+class Durable(Reply):
+    """What a durability costs and buys. All are None where none was asked for."""
+
+    durability: str | None = None
+    overhead: float | None = Field(None, description="Bytes leased for each byte stored.")
+    loss_probability: float | None = Field(
+        None,
+        description="At most this chance of losing any page, with the slabs placed as they are. "
+        "None while none is placed.",
+    )
+    loss_assumption: str | None = Field(None, description="What `loss_probability` assumes.")
+
+
 class Page(Reply, Generic[Item]):
     """Pass the last item's `id` as `starting_after` for the next page."""
 

@@ -3,12 +3,14 @@
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
+from memtrade_protocol.durability import parse_durability
 from memtrade_protocol.models.common import (
     MAX_SLABS,
     MAX_TERM_SECONDS,
     Bytes,
+    Durable,
     Fraction,
     Id,
     Kind,
@@ -54,6 +56,13 @@ class LeaseCreate(Request):
     )
     risk: Fraction | None = Field(None, gt=0, description="Tightens the market's risk.")
     spread: int = Field(1, ge=1, le=256, description="The fewest distinct machines to use.")
+    durability: str | None = Field(
+        None,
+        max_length=200,
+        examples=["ec:4+2", "replicas:2", "disk"],
+        description="`ec:K+R`, `replicas:N` or `disk`. The slabs form stripes of K+R, N or 1, each "
+        "on distinct producers. `slabs` counts them all, and is a whole number of stripes.",
+    )
     max_price_nanousd_per_gib_hour: Nanousd | None = None
     max_latency_ms: float | None = Field(None, gt=0, le=60_000)
     bandwidth_bytes_per_second: Bytes | None = Field(
@@ -73,6 +82,31 @@ class LeaseCreate(Request):
         le=MAX_TERM_SECONDS,
         description="How long a shared lease outlives its last attachment.",
     )
+
+    @field_validator("durability")
+    @classmethod
+    def _is_a_durability(cls, text: str | None) -> str | None:
+        if text is None:
+            return None
+        durability = parse_durability(text)
+        if durability.path is not None:
+            raise ValueError("the broker takes no path; write 'disk'")
+        return str(durability)
+
+    @model_validator(mode="after")
+    def _makes_whole_stripes(self) -> Self:
+        if self.durability is None:
+            return self
+        durability = parse_durability(self.durability)
+        if self.kind != "slabs":
+            raise ValueError("durability applies only to the kind 'slabs'")
+        durability.check_whole_stripes(self.slabs)
+        if self.spread > durability.width:
+            raise ValueError(
+                f"spread cannot exceed {durability.width} with {durability}, which chooses the "
+                "machines itself; leave it out"
+            )
+        return self
 
     @model_validator(mode="after")
     def _fits_in_slabs(self) -> Self:
@@ -135,6 +169,9 @@ class Grant(Reply):
     secret: str | None = Field(repr=False, description="Hex. Only the lease's owner sees it.")
     slabs: int = Field(description="Placed here, acknowledged or not, less those under notice.")
     slab_ids: list[int] = Field(description="Usable now, including those under notice.")
+    slab_stripes: list[int] = Field(
+        [], description="The stripe of each of `slab_ids`. Empty without a `durability`."
+    )
     revocations: list[Revocation] = Field(description="The slabs under notice.")
     price_nanousd_per_gib_hour: int
     bandwidth_bytes_per_second: int | None
@@ -154,7 +191,7 @@ class Partition(Reply):
     generation: int = Field(description="Rises with each move, and never returns.")
 
 
-class Lease(Reply):
+class Lease(Durable):
     id: str
     account_id: str
     name: str | None

@@ -4,7 +4,7 @@ from datetime import datetime
 
 from pydantic import Field
 
-from memtrade_protocol.models.common import Reply
+from memtrade_protocol.models.common import Durable, Reply
 
 
 class Price(Reply):
@@ -33,7 +33,7 @@ class PricePoint(Reply):
     created_at: datetime
 
 
-class Quote(Reply):
+class Quote(Durable):
     """What the same request to `POST /leases` would get now. It reserves nothing."""
 
     zone: str

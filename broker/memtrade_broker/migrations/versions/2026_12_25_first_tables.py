@@ -18,6 +18,7 @@ def upgrade() -> None:
     _create_prices()
     _create_leases()
     _create_producers()
+    _create_seats()
     _create_histories()
     _create_tokens()
     _create_grants()
@@ -162,6 +163,7 @@ def _create_leases() -> None:
         sa.Column("slabs", sa.BigInteger(), nullable=False),
         sa.Column("min_slabs", sa.BigInteger(), nullable=False),
         sa.Column("spread", sa.BigInteger(), nullable=False),
+        sa.Column("durability", sa.String(), nullable=True),
         sa.Column("risk", sa.Double(), nullable=True),
         sa.Column("weights", sa.JSON(), nullable=False),
         sa.Column("max_latency_ms", sa.Double(), nullable=True),
@@ -374,6 +376,18 @@ def _create_latencies() -> None:
         ["account_id", "zone", "round_trip_ms"],
     )
     op.create_index("ix_latencies_zone_measured_us", "latencies", ["zone", "measured_us"])
+
+
+def _create_seats() -> None:
+    op.create_table(
+        "seats",
+        sa.Column("zone", sa.String(), nullable=False),
+        sa.Column("number", sa.BigInteger(), autoincrement=False, nullable=False),
+        sa.Column("producer_id", sa.String(), nullable=True),
+        sa.ForeignKeyConstraint(["producer_id"], ["producers.id"], name="fk_seats_producer_id"),
+        sa.PrimaryKeyConstraint("zone", "number", name="pk_seats"),
+    )
+    op.create_index("ix_seats_producer_id_zone_number", "seats", ["producer_id", "zone", "number"])
 
 
 def _create_replies() -> None:
