@@ -1,0 +1,1 @@
+"""Leased memory as a block device, and as swap."""
