@@ -20,7 +20,12 @@ SUITES = [
     "give_back",
     "hit_ratio",
     "placement",
+    "region_speed",
     "sim_scaling",
+    "swap_rebuild",
+    "swap_speed",
+    "swap_straggler",
+    "swap_traffic",
 ]
 
 

@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,7 +39,7 @@ def redis_server(environment: Mapping[str, str] | None = None) -> Iterator[Redis
     executable = shutil.which("redis-server", path=FETCHED_SERVERS) or shutil.which("redis-server")
     if executable is None:
         raise SystemExit("the benchmarks need redis-server: sudo apt-get install redis-server")
-    port = _free_port()
+    port = free_port()
     command = [executable, "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
     variables = {**os.environ, **(environment or {})}
     with (
@@ -57,10 +57,8 @@ def redis_server(environment: Mapping[str, str] | None = None) -> Iterator[Redis
 @contextmanager
 def twemproxy(backend: RedisPeer) -> Iterator[RedisPeer]:
     """Its default settings, in front of one Redis."""
-    executable = shutil.which("nutcracker") or shutil.which("nutcracker", path="/usr/sbin")
-    if executable is None:
-        raise SystemExit("the benchmarks need twemproxy: sudo apt-get install nutcracker")
-    port = _free_port()
+    executable = find_program("nutcracker", "nutcracker")
+    port = free_port()
     with tempfile.NamedTemporaryFile("w", suffix=".yml") as settings:
         settings.write(
             f"cache:\n  listen: 127.0.0.1:{port}\n  redis: true\n"
@@ -68,7 +66,7 @@ def twemproxy(backend: RedisPeer) -> Iterator[RedisPeer]:
         )
         settings.flush()
         command = [executable, "--conf-file", settings.name, "--output", os.devnull]
-        command += ["--stats-addr", "127.0.0.1", "--stats-port", str(_free_port())]
+        command += ["--stats-addr", "127.0.0.1", "--stats-port", str(free_port())]
         # It closes a connection that sends HELLO or CLIENT.
         plain = redis.Redis("127.0.0.1", port, socket_timeout=60, protocol=2, driver_info=None)
         with subprocess.Popen(command) as it, plain as client:
@@ -79,7 +77,14 @@ def twemproxy(backend: RedisPeer) -> Iterator[RedisPeer]:
                 it.kill()
 
 
-def _free_port() -> int:
+def find_program(name: str, package: str) -> str:
+    executable = shutil.which(name) or shutil.which(name, path="/usr/sbin")
+    if executable is None:
+        raise SystemExit(f"the benchmarks need {name}: sudo apt-get install {package}")
+    return executable
+
+
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return int(probe.getsockname()[1])
 
@@ -100,10 +105,17 @@ def _answers(client: Any) -> bool:
 
 
 @contextmanager
-def one_producer_market() -> Iterator[LocalMarket]:
-    """One slab server, as there is one Redis."""
-    with tempfile.TemporaryDirectory() as directory, LocalMarket(directory, producers=1) as market:
+def local_market(producers: int, **options: Any) -> Iterator[LocalMarket]:
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        LocalMarket(directory, producers, **options) as market,
+    ):
         yield market
+
+
+def one_producer_market() -> AbstractContextManager[LocalMarket]:
+    """One slab server, as there is one Redis."""
+    return local_market(producers=1)
 
 
 @contextmanager
