@@ -130,7 +130,7 @@ def server_settings(
         "url": broker.url,
         "token": broker.token,
         "allow_http": broker.allow_http,
-        "ca_file": broker.ca_file and os.path.abspath(broker.ca_file),
+        "ca_file": broker.ca_file and str(broker.ca_file.absolute()),
         "store": store,
         "socket": _checked_socket_path(socket_path),
         "as_swap": as_swap,
@@ -208,7 +208,7 @@ def server_status(
 
 
 def _checked_socket_path(path: Path) -> str:
-    absolute = os.path.abspath(path)
+    absolute = str(path.absolute())
     if not absolute.isprintable() or len(absolute.encode()) > MAX_SOCKET_PATH_BYTES:
         raise InvalidInput(
             f"a socket's path is at most {MAX_SOCKET_PATH_BYTES} bytes of printable text, "
