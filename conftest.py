@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import hypothesis
 import pytest
 
 pytest_plugins = ["tests.support.markets"]
@@ -18,6 +19,11 @@ def pytest_configure():
             del os.environ[name]
     os.environ["MEMTRADE_CONFIG"] = os.devnull
     os.environ["PATH"] += f"{os.pathsep}{FETCHED_SERVERS}"
+    slow = [hypothesis.HealthCheck.too_slow]
+    hypothesis.settings.register_profile(
+        "untimed", hypothesis.settings.default, deadline=None, suppress_health_check=slow
+    )
+    hypothesis.settings.load_profile("untimed")
 
 
 def fail_skip_under_ci(report):

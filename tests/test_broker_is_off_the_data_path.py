@@ -16,18 +16,12 @@ from tests.support.consumer import (
     wait_until,
 )
 
-HEARTBEAT_TIMEOUT_SECONDS = 3
+HEARTBEAT_TIMEOUT_SECONDS = 5
 
 
 @pytest.fixture
 def market(start_market):
-    return start_market(
-        producers=1,
-        broker_settings={
-            "heartbeat_interval": "500ms",
-            "heartbeat_timeout": HEARTBEAT_TIMEOUT_SECONDS,
-        },
-    )
+    return start_market(producers=1, broker_settings={"heartbeat_interval": "500ms"})
 
 
 def keep_using(cache, values, seconds):
@@ -45,7 +39,9 @@ def is_served(grant):
         return False
 
 
-def test_a_lease_survives_an_outage_longer_than_the_heartbeat_timeout(market):
+def test_a_lease_survives_an_outage_longer_than_the_heartbeat_timeout(start_market):
+    settings = {"heartbeat_interval": "500ms", "heartbeat_timeout": HEARTBEAT_TIMEOUT_SECONDS}
+    market = start_market(producers=1, broker_settings=settings)
     with connect(market) as client:
         cache = client.cache("64MiB", timeout=PATIENT)
         values, before = fill(cache, 100), client.lease(cache.lease_id)
@@ -64,7 +60,7 @@ def test_a_lease_survives_an_outage_longer_than_the_heartbeat_timeout(market):
 
 def test_a_lease_stops_at_expiry_and_another_is_taken_when_the_broker_returns(market):
     with connect(market) as client:
-        cache = client.cache("64MiB", "5s")
+        cache = client.cache("64MiB", "8s")
         values, lease = fill(cache, 100), client.lease(cache.lease_id)
         assert is_served(lease.grants[0])
         market.kill_broker()

@@ -5,7 +5,7 @@ from collections import Counter
 
 from memtrade_protocol.client import BrokerClient
 from memtrade_protocol.units import GIB, MIB, SLAB_BYTES
-from tests.support.consumer import connect, count_hits, fill, wait_until
+from tests.support.consumer import PATIENT, connect, count_hits, fill, wait_until
 
 UNDELIVERED_SECONDS = 4
 ROUNDING_NANOUSD = 2
@@ -16,7 +16,7 @@ def test_only_delivered_time_is_billed_and_every_nanodollar_is_accounted_for(sta
     with connect(market) as client, BrokerClient(market.url, market.operator_token) as operator:
         funds_nanousd, price = client.account().balance_nanousd, client.price()
         before_open = time.monotonic()
-        cache = client.cache("128MiB", "1h")
+        cache = client.cache("128MiB", "1h", timeout=PATIENT)
         after_open = time.monotonic()
         lease_id = cache.lease_id
         assert count_hits(cache, fill(cache, 100)) == 100
@@ -26,6 +26,8 @@ def test_only_delivered_time_is_billed_and_every_nanodollar_is_accounted_for(sta
         before_reclaim = time.monotonic()
         market.reclaim(0, 128 * MIB, notice="0s")
         wait_until(lambda: cache.stats().slabs == 0)
+        # The consumer may hear of it before the broker, whose meter it stops.
+        wait_until(lambda: not any(grant.slab_ids for grant in client.lease(lease_id).grants))
         after_reclaim = time.monotonic()
         # The lease runs on, but there is no other producer to replace its slabs.
         time.sleep(UNDELIVERED_SECONDS)

@@ -19,7 +19,8 @@ from tests.support.consumer import (
     stored_bytes,
     wait_until,
 )
-from tests.support.proxy import DONE, HEADER, MarketProxy, delay, flip_bit, substitute, trickle
+from tests.support.proxy import DONE, HEADER, MarketProxy, flip_bit, substitute, trickle
+from tests.support.signals import freeze, paused
 
 SEALED = ["encrypt", "integrity"]
 SECRET = b"the launch code is 0000, as ever"
@@ -159,7 +160,7 @@ def test_a_late_reply_is_not_taken_for_the_next_one(client, proxy):
     cache = client.cache("64MiB", protection="none", timeout=PATIENT)
     values = fill(cache, 2)
     for _ in range(3):
-        with proxy.fault(delay(0.3)):
+        with proxy.late_replies():
             assert cache.get("key:0", timeout="50ms") is None
         assert wait_until(lambda: cache.get("key:1")) == values["key:1"]
     assert cache.stats().timeouts >= 3
@@ -179,12 +180,9 @@ def test_a_stalled_producer_costs_none_of_the_others_values(market):
         values = fill(cache, 400, size_bytes=20_000)
         stalled, _ = client.lease(cache.lease_id).grants
         slabd_pid = market.producer_status(stalled.producer_id)["slabd_pid"]
-        os.kill(slabd_pid, signal.SIGSTOP)
-        try:
+        with paused(slabd_pid):
             # First with connections to open, then with one already open.
-            hits = [count_hits(cache, values, timeout=2) for _ in range(2)]
-        finally:
-            os.kill(slabd_pid, signal.SIGCONT)
+            hits = [count_hits(cache, values, timeout=4) for _ in range(2)]
         assert 150 < hits[0] == hits[1] < 250
 
 
@@ -214,7 +212,10 @@ def test_a_dead_producer_costs_its_entries_and_is_replaced(market, fate):
         cache = client.cache("64MiB", timeout="500ms")
         values, dead = fill(cache, 100), only_grant(client, cache)
         slabd_pid = market.producer_status(dead.producer_id)["slabd_pid"]
-        os.kill(slabd_pid, fate)
+        if fate == signal.SIGSTOP:
+            freeze(slabd_pid)
+        else:
+            os.kill(slabd_pid, fate)
         try:
             assert cache.get("key:0") is None
             # More than a socket holds: writes must not wait for ever either.

@@ -20,6 +20,7 @@ from memtrade_broker.tables import HistoryRow, ProducerRow
 from memtrade_protocol.errors import Conflict
 from memtrade_protocol.models import LeaseUpdate
 from memtrade_protocol.units import GIB, MIB, SLAB_BYTES
+from tests.support.signals import freeze
 
 CAPACITY_BYTES = 64 * GIB
 
@@ -183,7 +184,7 @@ def test_a_series_marks_gaps_stays_bounded_and_survives_a_clock_set_back():
 def test_a_worker_that_hangs_or_dies_is_replaced():
     with closing(Worker()) as worker:
         worker.refresh([0.5], None, False)
-        os.kill(worker.pid, signal.SIGSTOP)
+        freeze(worker.pid)
         worker.deadline_seconds = 0.05
         with pytest.raises(ForecastFailed, match="no answer"):
             worker.refresh([0.5], None, False)

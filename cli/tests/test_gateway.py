@@ -5,7 +5,7 @@ import random
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -15,7 +15,9 @@ from memtrade_protocol.client import BrokerClient
 from memtrade_protocol.models import LeaseCreate
 from memtrade_protocol.units import MIB
 from tests.support.commands import DEADLINE_SECONDS, Shell, eventually
+from tests.support.consumer import PATIENT
 from tests.support.gateway import start_gateway
+from tests.support.signals import paused
 
 SUPPLY_SLABS = 5
 
@@ -34,7 +36,7 @@ def broker(market):
 @pytest.fixture(scope="module")
 def gateway(market):
     flags = ["--max-buffers", "32MiB", "--max-clients", "20", "--policy", "lru"]
-    with start_gateway(market, *flags, size="256MiB") as running:
+    with start_gateway(market, *flags, "--timeout", PATIENT, size="256MiB") as running:
         yield running
 
 
@@ -70,22 +72,6 @@ def load(client, megabytes):
 def resident_bytes(gateway):
     pages = Path(f"/proc/{gateway.process.pid}/statm").read_text().split()[1]
     return int(pages) * os.sysconf("SC_PAGE_SIZE")
-
-
-@contextmanager
-def paused(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        eventually(lambda: all(state == "T" for state in thread_states(pid)))
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
-
-
-def thread_states(pid):
-    for thread in Path(f"/proc/{pid}/task").iterdir():
-        with suppress(FileNotFoundError, ProcessLookupError):
-            yield (thread / "stat").read_text().rpartition(")")[2].split()[0]
 
 
 def slabd_pid(market):
@@ -257,7 +243,7 @@ class TestSize:
         def slabs():
             return broker.lease(gateway.lease_id).slabs
 
-        assert slabs() <= 2
+        eventually(lambda: slabs() <= 2)
         keys = load(client, 200)
         assert (slabs(), client.dbsize(), client.info()["evicted_keys"]) == (4, keys, 0)
 
@@ -312,7 +298,13 @@ class TestOutages:
             assert client.get("key") == b"during"
         client.config_set("maxmemory", "256mb")
 
-    def test_a_stalled_producer_gives_errors_and_no_counter_restarts(self, market, client):
+    @pytest.fixture
+    def hasty_client(self, market):
+        with start_gateway(market, size="64MiB") as gateway, gateway.client() as connected:
+            yield connected
+
+    def test_a_stalled_producer_gives_errors_and_no_counter_restarts(self, market, hasty_client):
+        client = hasty_client
         client.mset({"counter": 41, "log": "first"})
         # Only a full write queue shows that what came before it has reached the producer.
         load(client, 8)

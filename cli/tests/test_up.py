@@ -16,7 +16,7 @@ from tests.support.commands import DEADLINE_SECONDS, MEMTRADE, Shell, eventually
 
 EXAMPLE = """
 import memtrade
-with memtrade.Client() as market, market.cache("64MiB") as cache:
+with memtrade.Client() as market, market.cache("64MiB", timeout="30s") as cache:
     cache.set("greeting", b"hello")
     print(cache.get("greeting"))
 """

@@ -9,7 +9,7 @@ from memtrade import _workers
 from memtrade._dispatch import ASYNC_READERS
 from memtrade_protocol.units import MIB
 from tests.support.consumer import PATIENT, WAIT_SECONDS, wait_until
-from tests.support.proxy import Frame, delay
+from tests.support.proxy import Frame
 
 
 @pytest.fixture
@@ -124,9 +124,14 @@ async def started(call):
     return task
 
 
-def slow_batch(last):
+async def stuck_write(cache, last):
     """More than a stalled link takes, so the writer waits before it reaches `last`."""
-    return {f"filler:{index}": bytes(MIB) for index in range(16)} | last
+    batch = {f"filler:{index}": bytes(MIB) for index in range(16)} | last
+    task = asyncio.create_task(cache.set_many(batch))
+    async with asyncio.timeout(WAIT_SECONDS):
+        while not await cache.contains("filler:0"):
+            await asyncio.sleep(0.01)
+    return task
 
 
 def test_a_waiting_sync_holds_up_no_write(run, proxy):
@@ -162,7 +167,7 @@ def test_an_expired_write_unsets_its_key_after_earlier_writes_and_before_later_o
     async def scenario(_, cache):
         await cache.set("stored", b"old")
         with stalled():
-            running = await started(cache.set_many(slow_batch({"running": b"old"})))
+            running = await stuck_write(cache, {"running": b"old"})
             queued = await started(cache.set_many({b"queued": b"old", "other": b"kept"}))
             late = asyncio.create_task(cache.set_many(dict.fromkeys(keys, b"late"), timeout=0.1))
             later = asyncio.create_task(cache.set("rewritten", b"new"))
@@ -181,7 +186,7 @@ def test_a_full_queue_refuses_writes_but_keeps_no_old_value(run, proxy, monkeypa
 
     async def scenario(_, cache):
         with stalled():
-            running = await started(cache.set_many(slow_batch({})))
+            running = await stuck_write(cache, {})
             for _ in range(3):  # Expired calls give up their places.
                 assert not await cache.set("a", b"late", timeout=0.01)
             queued = [await started(cache.set(key, b"old")) for key in "ab"]
@@ -200,7 +205,7 @@ def test_a_cancelled_read_does_not_hand_its_reply_to_the_next(run, proxy):
         await cache.set_many({f"key:{index}": b"%04d" % index for index in range(20)})
         await cache.sync()
         for index in range(0, 20, 2):
-            with proxy.fault(delay(0.1)), pytest.raises(TimeoutError):
+            with proxy.late_replies(), pytest.raises(TimeoutError):
                 await asyncio.wait_for(cache.get(f"key:{index}"), 0.01)
             assert await cache.get(f"key:{index + 1}") == b"%04d" % (index + 1)
 

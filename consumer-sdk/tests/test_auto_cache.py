@@ -65,7 +65,8 @@ def test_a_budget_below_one_slab_is_refused(client):
 
 
 def test_a_refused_resize_is_tried_again(client, monkeypatch, caplog):
-    rest = client.cache((client.price().free_slabs - 1) * SLAB_BYTES)
+    wait_until(lambda: client.price().free_slabs == 16)
+    rest = client.cache(15 * SLAB_BYTES)
     quote = BrokerClient.quote
     # As when another consumer takes the memory between the quote and the resize.
     monkeypatch.setattr(

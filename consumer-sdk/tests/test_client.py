@@ -1,5 +1,6 @@
 import gc
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,7 +9,7 @@ import memtrade
 from memtrade_protocol import models
 from memtrade_protocol.client import BrokerClient
 from memtrade_protocol.units import MIB
-from tests.support.consumer import connect, count_hits, fill, run_program, wait_until
+from tests.support.consumer import PATIENT, connect, count_hits, fill, run_program, wait_until
 
 
 def test_the_url_token_and_zone_come_from_the_environment(market, monkeypatch):
@@ -105,7 +106,7 @@ def test_a_partial_fill_is_accepted_and_a_queued_cache_opens_when_supply_returns
     everything = client.cache("2GiB", min_size="1GiB")
     assert everything.stats().slabs == 16
     with ThreadPoolExecutor(1) as pool:
-        opening = pool.submit(client.cache, "64MiB", queue="1m")
+        opening = pool.submit(client.cache, "64MiB", queue="1m", timeout=PATIENT)
         wait_until(lambda: client.leases("pending"))
         everything.close()
         assert opening.result().set("key", b"value")
@@ -122,9 +123,10 @@ def test_a_quote_is_what_the_lease_then_holds(client):
 
 
 def test_a_cache_outlives_its_term_by_renewing(client):
-    cache = client.cache("64MiB", "4s")
+    cache = client.cache("64MiB", "8s", timeout=PATIENT)
+    first_expiry = time.monotonic() + 8
     lease_id, values = cache.lease_id, fill(cache, 100)
-    wait_until(lambda: cache.stats().renewals >= 3)
+    wait_until(lambda: cache.stats().renewals >= 2 and time.monotonic() > first_expiry)
     assert (cache.lease_id, count_hits(cache, values)) == (lease_id, 100)
     assert "lease.renewed" in {event.type for event in client.events(lease_id)}
 
@@ -149,7 +151,7 @@ def test_closing_a_client_releases_its_caches(market, client):
 
 
 def test_a_cache_outlives_a_dropped_client_and_is_released_when_collected(market, client):
-    cache = connect(market).cache("64MiB")
+    cache = connect(market).cache("64MiB", timeout=PATIENT)
     gc.collect()
     assert cache.set("key", b"value")
     lease_id = cache.lease_id

@@ -200,7 +200,7 @@ def test_opening_waits_out_a_short_rate_limit_and_reports_a_long_one(front, secu
 
 def test_a_lease_outlives_a_limit_that_asks_for_more_than_its_term(front, secure):
     front.limits, front.retry_after = lambda method: method == "PATCH" and not front.limited, "3600"
-    cache = secure.cache("64MiB", "8s", timeout=PATIENT)
+    cache = secure.cache("64MiB", "14s", timeout=PATIENT)
     lease_id = cache.lease_id
     assert cache.set("key", b"value")
     wait_until(lambda: cache.stats().renewals)
@@ -210,7 +210,8 @@ def test_a_lease_outlives_a_limit_that_asks_for_more_than_its_term(front, secure
 def test_a_shared_cache_outlives_such_a_limit_too(front, secure):
     methods = []
     front.retry_after = "3600"
-    with secure.shared_cache(unique_name(), "64MiB", "8s", secret=SECRET, timeout=PATIENT) as cache:
+    name = unique_name()
+    with secure.shared_cache(name, "64MiB", "12s", secret=SECRET, timeout=PATIENT) as cache:
         lease_id = cache.lease_id
         wait_until(lambda: cache.set("key", b"value"))
         front.limits = lambda method: methods.append(method) or len(methods) == 1

@@ -181,7 +181,7 @@ def test_forked_workers_connect_for_themselves_and_count_atomically(market, site
         """,
     )
     assert (outcome, cache.get("count")) == ([1, [10, 10, 10, 11]], 200)
-    assert client.lease(cache.shared_cache.lease_id).attachments == 1
+    wait_until(lambda: client.lease(cache.shared_cache.lease_id).attachments == 1)
 
 
 def test_it_misses_while_the_market_is_down_and_then_catches_up(market, site, cache):

@@ -12,6 +12,7 @@ import pytest
 
 import memtrade
 from memtrade_protocol.units import MIB
+from tests.support.consumer import PATIENT
 
 
 @dataclasses.dataclass
@@ -127,7 +128,7 @@ def test_bytes_from_a_plain_set_are_never_taken_for_a_result(cache):
 
 
 def test_an_unprotected_cache_refuses_pickle_and_accepts_json(client):
-    cache = client.cache("64MiB", protection="none")
+    cache = client.cache("64MiB", protection="none", timeout=PATIENT)
     for options in [{}, {"serializer": pickle}]:
         with pytest.raises(memtrade.InvalidInput, match="serializer=json"):
             cache.memoize(**options)

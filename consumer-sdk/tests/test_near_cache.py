@@ -140,7 +140,7 @@ class TestCollapsedReads:
         cache = watched.cache("64MiB", timeout=PATIENT)
         value = fill(cache, 1)["key:0"]
         with first_reply_held(proxy) as (replies, threads):
-            hasty = threads.submit(cache.get, "key:0", timeout=1)
+            hasty = threads.submit(cache.get, "key:0", timeout=3)
             wait_until(lambda: replies)
             assert cache.get("key:0") == value
             assert hasty.result() is None

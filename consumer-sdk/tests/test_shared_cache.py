@@ -374,7 +374,8 @@ def test_a_write_that_was_given_up_is_not_read_when_it_arrives_after_a_newer(
 ):
     remote.set("key", b"old")
     network.withheld = withheld = []
-    assert remote.set("key", b"late", timeout=BRIEF) is False
+    assert remote.set("key", b"late", timeout="3s") is False  # Time enough to send it.
+    wait_until(lambda: withheld)
     network.restore()
     wait_until(lambda: remote.set("key", b"newer"))
     connection, request = withheld[0]

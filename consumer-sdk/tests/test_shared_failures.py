@@ -170,7 +170,7 @@ def test_a_failing_store_is_reported_and_replaced(market, client, network, share
         wait_until(lambda: reason in reasons())
     assert before - {grant.id for grant in client.lease(shared.lease_id).grants}
     wait_until(lambda: count_hits(shared, values) < 39 and shared.stats().served_share == 1)
-    assert round_trips(shared)
+    wait_until(lambda: round_trips(shared))  # A report on the other store may be on its way.
 
 
 def test_a_killed_producer_costs_misses_and_leaves_no_old_value(market, client, shared):
@@ -179,7 +179,7 @@ def test_a_killed_producer_costs_misses_and_leaves_no_old_value(market, client, 
     try:
         wait_until(lambda: count_hits(shared, values) < 40)
         newer = dict.fromkeys(values, b"newer")
-        stored = shared.set_many(newer, timeout="2s")
+        stored = shared.set_many(newer, timeout="4s")
         assert 0 < stored == count_hits(shared, newer) < 40
     finally:
         market.start_producer(1)

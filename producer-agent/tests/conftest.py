@@ -21,9 +21,9 @@ def machine(tmp_path):
 def start_slabd(machine):
     started = []
 
-    def start(bandwidth=100 * GIB, headroom=256 * MIB, stores=None):
+    def start(bandwidth=100 * GIB, headroom=256 * MIB, **options):
         watch = watch_for(Kernel(machine.root).pools(), headroom)
-        started.append(Slabd("127.0.0.1:0", bandwidth, watch, stores=stores))
+        started.append(Slabd("127.0.0.1:0", bandwidth, watch, **options))
         return started[-1]
 
     yield start

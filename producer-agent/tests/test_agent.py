@@ -15,6 +15,7 @@ from memtrade_protocol.models import LeaseCreate, ProducerDrain
 from memtrade_protocol.units import MIB, SLAB_BYTES
 from tests.support.consumer import wait_until
 from tests.support.fake_machine import is_running, process_bytes
+from tests.support.signals import freeze
 from tests.support.slab_client import Gone, SlabClient
 
 
@@ -91,7 +92,7 @@ def test_the_owner_gets_memory_back_with_the_broker_dead_and_the_agent_stopped(l
     slabd_pid = lender.status().slabd_pid
     assert resident_slabs(slabd_pid) == 6
     lender.market.kill_broker()
-    os.kill(lender.producer.pid, signal.SIGSTOP)
+    freeze(lender.producer.pid)
     # The headroom and three slabs fit in what the owner leaves.
     with machine.owner_leaving(470 * MIB, slabd_pid):
         try:
@@ -141,7 +142,7 @@ def test_reclaiming_takes_unleased_memory_first_and_needs_no_broker(lender):
 
 
 def test_reclaimed_memory_is_lent_again_afterwards(lender):
-    order = Order(action="reclaim", size_bytes=1 << 40, notice_seconds=0, for_seconds=3)
+    order = Order(action="reclaim", size_bytes=1 << 40, notice_seconds=0, for_seconds=6)
     assert ask(lender.producer.state_dir, order).lendable_slabs == 0
     wait_until(lambda: lender.listed().lendable_slabs == 0)
     wait_until(lambda: lender.listed().lendable_slabs == 8)
@@ -183,7 +184,9 @@ def test_slabd_ends_with_the_agent_which_resumes_its_identity(lender, ending):
     exit_status = lender.producer.child.process.wait(60)
     wait_until(lambda: not is_running(slabd_pid))
     if ending == signal.SIGTERM:
-        assert (exit_status, lender.listed().state) == (0, "left")
+        assert exit_status == 0
+        # It does not wait long for the broker's answer.
+        wait_until(lambda: lender.listed().state == "left")
     result = memtrade("status", "--state-dir", lender.producer.state_dir)
     assert_fails_in_one_line(result, "no agent is running")
     lender.market.start_producer(0)

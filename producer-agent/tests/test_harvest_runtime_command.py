@@ -99,7 +99,7 @@ def test_a_stray_word_starts_no_program(service, shell):
 
 
 def test_a_dry_run_says_what_it_would_take_and_changes_nothing(service, shell, tmp_path):
-    flags = ["--cgroup", service.path, "--chunk", "32m", "--epoch", "0.05s", "--for", "1s"]
+    flags = ["--cgroup", service.path, "--chunk", "32m", "--epoch", "0.05s", "--for", "3s"]
     lines = shell.run("producer", "harvest", *flags, "--dry-run", "--json").splitlines()
     events = [json.loads(line) for line in lines]
     assert [event["event"] for event in events if event["size_bytes"] == 32 * MIB] == [

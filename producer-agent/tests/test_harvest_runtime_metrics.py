@@ -65,7 +65,8 @@ def test_a_files_last_line_counts_until_it_is_stale(tmp_path, content):
     file = tmp_path / "latency"
 
     def after_rewriting():
-        file.write_bytes(content)
+        (draft := tmp_path / "draft").write_bytes(content)
+        draft.replace(file)  # Or half of it could be read.
         return metric.score()
 
     with opened(file, better="lower") as metric:

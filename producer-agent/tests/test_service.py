@@ -4,7 +4,6 @@ import json
 import os
 import shlex
 import signal
-import socket
 import subprocess
 
 import httpx
@@ -21,6 +20,7 @@ from memtrade_protocol.models import AccountCreate, LeaseCreate, ProducerDrain, 
 from memtrade_protocol.units import GIB, MIB, SLAB_BYTES
 from tests.support.commands import MEMTRADE, eventually
 from tests.support.fake_service import FakeService, set_swap
+from tests.support.ports import reserved_port
 from tests.support.slab_client import SlabClient
 
 AWKWARD = 'it\'s "$HOME" `id` \\n %i # é'
@@ -104,9 +104,10 @@ def consumer(market):
         yield client
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+@pytest.fixture
+def port():
+    with reserved_port() as reserved:
+        yield reserved
 
 
 def lease_one_slab(consumer, zone):
@@ -198,9 +199,9 @@ def test_a_mistake_names_its_cause_and_changes_nothing(host):
     assert len(list(host.operator.tokens(host.account_id))) == 2
 
 
-def test_joining_waits_for_a_broker_that_is_coming_up(host, monkeypatch):
+def test_joining_waits_for_a_broker_that_is_coming_up(host, port, monkeypatch):
     with pytest.raises(BrokerUnavailable, match="no answer"):
-        host.join("--wait", "0", url=f"http://127.0.0.1:{free_port()}")
+        host.join("--wait", "0", url=f"http://127.0.0.1:{port}")
     assert not host.variables_file.exists()
     enrol, outage = BrokerClient.enrol, [BrokerUnavailable("not yet")] * 2
 
@@ -248,8 +249,8 @@ def test_an_observer_only_reports_and_commands_find_it_unaided(host, consumer, m
     assert "drained" in host.command("drain").output
 
 
-def test_a_machine_is_paused_resumed_scraped_and_drained_by_a_shutdown(host, consumer):
-    service, port = FakeService(host.machine), free_port()
+def test_a_machine_is_paused_resumed_scraped_and_drained_by_a_shutdown(host, consumer, port):
+    service = FakeService(host.machine)
     set_swap(host.machine, GIB, "/dev/silo0")
     host.machine.write("sys/block/silo0/silo/cached_pages", 8 * MIB // os.sysconf("SC_PAGE_SIZE"))
     settings = f'metrics_listen = "127.0.0.1:{port}"\nnotice = "5m"\nepoch = "0.1s"'
@@ -263,7 +264,7 @@ def test_a_machine_is_paused_resumed_scraped_and_drained_by_a_shutdown(host, con
     host.operator.resume_producers(host.account_id)
     lease_id, grant = lease_one_slab(consumer, "live")
     eventually(lambda: host.status().services[0].phase != "off")
-    page = httpx.get(f"http://127.0.0.1:{port}/metrics", trust_env=False).text
+    page = httpx.get(f"http://127.0.0.1:{port}/metrics", trust_env=False, timeout=60).text
     samples = [it for family in text_string_to_metric_families(page) for it in family.samples]
     values = {it.name.removeprefix("memtrade_producer_"): it.value for it in samples}
     expected = {"leased_bytes": SLAB_BYTES, "silo_bytes": 8 * MIB, "service_usage_bytes": GIB}

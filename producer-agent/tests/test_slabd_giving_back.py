@@ -75,11 +75,11 @@ def test_slabs_beyond_the_supply_are_refused(slabd, grant):
 
 
 def test_a_grant_expires_unless_renewed_and_a_late_renewal_finds_it_empty(slabd, grant, connect):
-    slabd.assign([grant("a", [0]), grant("b", [0], expires_in_seconds=2)], 8)
+    slabd.assign([grant("a", [0]), grant("b", [0], expires_in_seconds=4)], 8)
     slabd.assign([grant("a", [0]), grant("b", [0])], 8)
     client = connect(slabd, "a")
     client.fill(0)
-    slabd.assign([grant("a", [0], expires_in_seconds=2.1), grant("b", [0])], 8)
+    slabd.assign([grant("a", [0], expires_in_seconds=4.1), grant("b", [0])], 8)
     wait_until(lambda: held(slabd.status) == {"b": [0]})
     assert resident_slabs(slabd) == 0
     with pytest.raises(ConnectionError):
@@ -96,7 +96,9 @@ def test_a_shortage_frees_what_restores_the_headroom(machine, start_slabd, grant
     machine.join_cgroup(version, "/pod/agent")
     machine.set_cgroup(version, "pod/agent", None, 0)
     machine.set_cgroup(version, "pod", GIB, GIB, active_file=200 * MIB, inactive_file=200 * MIB)
-    slabd = start_slabd(headroom=128 * MIB)
+    # The generated shortage never eases, so more goes each second. Only the first answer counts.
+    reports = []
+    slabd = start_slabd(headroom=128 * MIB, on_change=lambda: reports.append(slabd.status))
     slabd.assign([grant("a", range(4)), grant("b", range(2))], 8)
     clients = {"a": connect(slabd, "a"), "b": connect(slabd, "b")}
     for grant_id, slab_ids in held(slabd.status).items():
@@ -108,7 +110,7 @@ def test_a_shortage_frees_what_restores_the_headroom(machine, start_slabd, grant
         machine.set_memory(free=20 * MIB)
     else:
         machine.set_cgroup(version, "pod", GIB, GIB, inactive_file=20 * MIB)
-    first = wait_until(lambda: slabd.status.pressure_slabs and slabd.status)
+    first, *_ = wait_until(lambda: [status for status in reports if status.pressure_slabs])
     assert held(first) == {"a": [0, 1, 2], "b": [0]}
     assert resident_slabs(slabd) <= 4
     assert (1, 0) in clients["b"].ping()

@@ -5,7 +5,6 @@ import os
 import random
 import re
 import shutil
-import signal
 import socket
 import tempfile
 import time
@@ -22,6 +21,8 @@ from memtrade_protocol.units import KIB, MIB, SLAB_BYTES
 from tests.support.certificates import write_certificate
 from tests.support.consumer import wait_until
 from tests.support.fake_machine import is_running, process_bytes
+from tests.support.ports import reserved_port
+from tests.support.signals import freeze, paused
 
 on_both = pytest.mark.parametrize("server", ["redis-server", "valkey-server"])
 
@@ -168,13 +169,10 @@ def test_a_version_is_in_force_only_once_open_connections_have_lost_their_keys(l
     assert client.mset({"0.1:k": 1, "[a]*k": 1})
     with pytest.raises(redis.exceptions.NoPermissionError):
         client.get("ak")
-    os.kill(pid, signal.SIGSTOP)
-    try:
+    with paused(pid):
         assert lender.send(key_prefixes=["0.2:"]).assignments_version == 1
         time.sleep(0.2)
         assert lender.slabd.refresh().assignments_version == 1
-    finally:
-        os.kill(pid, signal.SIGCONT)
     wait_until(lambda: lender.slabd.status.assignments_version == 2)
     with pytest.raises(redis.exceptions.NoPermissionError):
         client.get("0.1:k")
@@ -204,11 +202,8 @@ def test_slabs_count_as_returned_only_once_resident_memory_shows_it(lender):
     lender.assign(slabs=2)
     client, pid = lender.client(), lender.store().pid
     fill(client, 80 * MIB)
-    os.kill(pid, signal.SIGSTOP)
-    try:
+    with paused(pid):
         assert lender.send(slabs=1).unreturned_slabs == 1
-    finally:
-        os.kill(pid, signal.SIGCONT)
     wait_until(lambda: lender.slabd.refresh().unreturned_slabs == 0)
     assert process_bytes(pid) <= SLAB_BYTES
     assert client.dbsize() > 100
@@ -223,7 +218,7 @@ def test_a_store_that_misses_its_deadline_starts_again_empty_and_smaller(start_l
     lender.assign(slabs=2, key_prefixes=["key:"])
     before = lender.store()
     fill(lender.client(), 64 * MIB)
-    os.kill(before.pid, signal.SIGSTOP)
+    freeze(before.pid)
     if by == "notice":
         lender.slabd.shrink(1, 0.2)
     else:
@@ -253,7 +248,7 @@ def test_real_pressure_ends_a_store_at_once_even_if_it_hangs(lender, machine):
     lender.assign(slabs=2)
     pid = lender.store().pid
     fill(lender.client(), 80 * MIB)
-    os.kill(pid, signal.SIGSTOP)
+    freeze(pid)
     machine.set_memory(free=100 * MIB)
     wait_until(lambda: lender.slabd.status.pressure_slabs)
     assert not is_running(pid)
@@ -338,12 +333,11 @@ def test_a_grant_is_refused_without_a_port_a_server_or_a_working_acl(start_lende
         return (found.slab_ids, found.port, len(found.revocations)) == ([], None, 1)
 
     assert is_refused(slabd.assign([grant("a", [0], kind="redis")], 8), "a")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    lender = start_lender(store_ports=port)
-    lender.assign("a", key_prefixes=["no spaces"])
-    assert is_refused(lender.slabd.status, "a")
-    lender.assign("b")
+    with reserved_port() as port:
+        lender = start_lender(store_ports=port)
+        lender.assign("a", key_prefixes=["no spaces"])
+        assert is_refused(lender.slabd.status, "a")
+        lender.assign("b")
     assert lender.store("b").port == port
     assert is_refused(lender.send("c"), "c")
 

@@ -13,6 +13,7 @@ from tests.support.certificates import write_certificate
 from tests.support.commands import Shell
 from tests.support.consumer import wait_until
 from tests.support.fake_machine import is_running
+from tests.support.signals import freeze
 
 
 def test_stores_are_leased_counted_reclaimed_and_die_with_the_agent(
@@ -40,7 +41,7 @@ def test_stores_are_leased_counted_reclaimed_and_die_with_the_agent(
 
     market.kill_broker()
     # Left running, it may evict fast enough to be spared.
-    os.kill(full.pid, signal.SIGSTOP)
+    freeze(full.pid)
     assert (
         order("reclaim", size_bytes=448 * MIB, notice_seconds=0, for_seconds=60).leased_slabs == 1
     )
@@ -50,7 +51,7 @@ def test_stores_are_leased_counted_reclaimed_and_die_with_the_agent(
     [empty] = order().stores
 
     # Stopped, it could not even notice that its parent has gone.
-    os.kill(empty.pid, signal.SIGSTOP)
+    freeze(empty.pid)
     os.kill(producer.pid, signal.SIGKILL)
     wait_until(lambda: not is_running(empty.pid))
     assert grant.secret not in producer.child.output()

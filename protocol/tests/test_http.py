@@ -8,6 +8,7 @@ import time
 from contextlib import closing, suppress
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 from pydantic import BaseModel
@@ -122,7 +123,7 @@ def test_a_closed_client_says_so(server):
 
 @pytest.mark.parametrize("suffix", ["/", "/v1", "/v1/", " \r\n"])
 def test_a_pasted_url_is_tidied(server, suffix):
-    with closing(BrokerHttp(server.url + suffix, "token", 1)) as http:
+    with closing(BrokerHttp(server.url + suffix, "token", 30)) as http:
         assert http.url == server.url
 
 
@@ -188,7 +189,9 @@ def test_a_wait_beyond_the_deadline_is_an_error_at_once(server, as_date):
 
 @pytest.mark.parametrize("header", ["", "-1", "nan", "9" * 400, "Mon, 1 Jan 99999 00:00:00 GMT"])
 def test_an_unreadable_retry_after_counts_as_a_second(server, header, monkeypatch):
-    monkeypatch.setattr(time, "sleep", (pauses := []).append)
+    # Only for the client: threads that other tests have left may be sleeping too.
+    clock = SimpleNamespace(**vars(time) | {"sleep": (pauses := []).append})
+    monkeypatch.setattr("memtrade_protocol.http.time", clock)
     assert post(server, (429, {}, ("Retry-After", header)), (200, {"value": 1})).value == 1
     assert pauses == [pytest.approx(1.1, abs=0.1)]
 

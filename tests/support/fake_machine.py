@@ -5,7 +5,7 @@ import re
 import threading
 from pathlib import Path
 
-from memtrade_protocol.units import GIB
+from memtrade_protocol.units import GIB, SLAB_BYTES
 
 V1_NO_LIMIT = 9223372036854771712
 
@@ -86,7 +86,9 @@ class FakeMachine:
 
         def follow():
             while True:
-                self.set_memory(free=max(idle_bytes - process_bytes(slabd_pid, "RssAnon"), 0))
+                # A figure from half-way through freeing a slab would look like a new shortage.
+                slabs = round(process_bytes(slabd_pid, "RssAnon") / SLAB_BYTES)
+                self.set_memory(free=max(idle_bytes - slabs * SLAB_BYTES, 0))
                 if done.wait(0.01):
                     return
 

@@ -5,7 +5,6 @@ import pwd
 import secrets
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
 import time
@@ -15,6 +14,8 @@ from pathlib import Path
 from typing import Any
 
 import psycopg
+
+from tests.support.ports import reserved_port
 
 FETCHED_SERVERS = Path(__file__).parents[2] / ".tools/bin"
 START_SECONDS = 60
@@ -34,15 +35,14 @@ def find_programs() -> Path | None:
 
 
 class Postgres:
-    def __init__(self, programs: Path, directory: Path, fsync: bool) -> None:
+    def __init__(self, programs: Path, directory: Path, port: int, fsync: bool) -> None:
         self._fsync = "on" if fsync else "off"
         self._programs = programs
         self._directory = directory
         self._password = secrets.token_hex(16)
         self._process: subprocess.Popen[bytes] | None = None
         self._as_user: dict[str, Any] = {"cwd": directory}
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self._port = probe.getsockname()[1]
+        self._port = port
         self.url = self._url_of("postgres")
 
     def create_database(self, template: str = "template1") -> str:
@@ -51,6 +51,14 @@ class Postgres:
         with closing(psycopg.connect(self.url, autocommit=True)) as connection:
             connection.execute(f'CREATE DATABASE {name} TEMPLATE "{template}"')
         return self._url_of(name)
+
+    @contextmanager
+    def temporary_database(self, template: str = "template1") -> Iterator[str]:
+        """Files that are deleted before they reach the disk cost far less to delete."""
+        url = self.create_database(template)
+        yield url
+        with closing(psycopg.connect(self.url, autocommit=True)) as connection:
+            connection.execute(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
 
     def initialise(self) -> None:
         if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
@@ -108,8 +116,11 @@ def postgres_server(*, fsync: bool = False) -> Iterator[Postgres]:
         import pytest
 
         pytest.skip("PostgreSQL is not installed")
-    with tempfile.TemporaryDirectory(prefix="memtrade-postgres-") as directory:
-        server = Postgres(programs, Path(directory), fsync)
+    with (
+        tempfile.TemporaryDirectory(prefix="memtrade-postgres-") as directory,
+        reserved_port() as port,
+    ):
+        server = Postgres(programs, Path(directory), port, fsync)
         try:
             server.initialise()
             server.start()

@@ -72,6 +72,22 @@ class MarketProxy:
         finally:
             self._fault = None
 
+    @contextmanager
+    def late_replies(self):
+        """Replies that carry data are sent only after the block, once the next read has begun."""
+        has_ended = threading.Event()
+
+        def answer(frame):
+            has_ended.wait()
+            time.sleep(0.1)
+            yield frame.encode()
+
+        try:
+            with self.fault(answer):
+                yield
+        finally:
+            has_ended.set()
+
     def close(self):
         self.lease_replies.set()
         self._http.shutdown()
@@ -173,14 +189,6 @@ def flip_bit(index):
 def substitute(data):
     """Answer every read with bytes that were once stored, somewhere."""
     return lambda frame: [frame.with_data(data).encode()]
-
-
-def delay(seconds):
-    def answer(frame):
-        time.sleep(seconds)
-        yield frame.encode()
-
-    return answer
 
 
 def trickle(frame):

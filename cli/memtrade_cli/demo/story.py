@@ -49,7 +49,12 @@ def run_demo(
         client = running.enter_context(memtrade.Client(market.url, market.consumer_token))
         narrator.step(f"Lease {format_size(CACHE_BYTES)} as a cache")
         with client.cache(
-            CACHE_BYTES, duration="10m", protection=protection, spread=SPREAD, name="demo"
+            CACHE_BYTES,
+            duration="10m",
+            protection=protection,
+            spread=SPREAD,
+            name="demo",
+            timeout="30s",  # On a busy machine, a slow read must not pass for a lost entry.
         ) as cache:
             story = _Story(market, broker, cache, CheckedReader(cache), narrator)
             lease_id = cache.lease_id

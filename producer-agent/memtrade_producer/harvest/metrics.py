@@ -60,8 +60,8 @@ class Metric(ABC):
                     self._samples.append((time.monotonic(), value))
                     self.error = None
             except (OSError, ValueError) as error:
-                self.error = str(error)
                 self._samples.clear()
+                self.error = str(error)
             self._pause()
 
     def _pause(self) -> None:
