@@ -10,6 +10,7 @@ from memtrade_broker.accounts.service import issue_operator_token
 from memtrade_broker.clock import to_us
 from memtrade_broker.forecast.refresher import Refresher
 from memtrade_broker.leases import lifecycle
+from memtrade_broker.leases.stripes import layout_of
 from memtrade_broker.ledger.meter import round_up_nanousd
 from memtrade_broker.market import Market
 from memtrade_broker.pricing.policy import FixedPrice
@@ -243,6 +244,10 @@ def _audit_slabs(leases, producers):
         assert (lease.waiting_since_us is not None) == (
             lease.state != "ended" and missing_slabs > 0
         )
+        if lease.durability:
+            for stripe in layout_of(lease).stripes:
+                assert len(stripe.standing) <= lease.width
+                assert len(set(stripe.producers)) == len(stripe.producers)
         for grant in lease.grants:
             slabs[grant.producer_id] += len(grant.meter.slabs)
             bandwidth[grant.producer_id] += grant.bandwidth

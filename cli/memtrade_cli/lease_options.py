@@ -6,7 +6,9 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
+from memtrade_cli.amounts import format_chance, format_slabs
 from memtrade_protocol import models, units
+from memtrade_protocol.durability import parse_durability
 from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.models.common import MAX_SLABS, MAX_TERM_SECONDS
 
@@ -41,6 +43,10 @@ ZoneOption = Annotated[
     _option("ZONE", "Default: MEMTRADE_ZONE, or the market's only zone.", "--zone"),
 ]
 SpreadOption = Annotated[int, _option("N", "Use at least this many machines.")]
+DurabilityOption = Annotated[
+    str | None,
+    _option("D", "ec:K+R, replicas:N or disk. SIZE is then what it holds; redundancy is extra."),
+]
 RiskOption = Annotated[str | None, _option("SHARE", "Accepted risk of revocation, such as 1%.")]
 MaxPriceOption = Annotated[str | None, _option("USD", "The most to pay per GiB-hour.")]
 MaxLatencyOption = Annotated[str | None, _option("DURATION", "The slowest round trip, as in 2ms.")]
@@ -65,6 +71,31 @@ def parse_slabs(size: str) -> int:
     return slabs
 
 
+def slabs_to_hold(size: str, durability: str | None) -> int:
+    """With a durability, whole stripes whose data splits hold `size`."""
+    slabs = parse_slabs(size)
+    if durability is None:
+        return slabs
+    scheme = parse_durability(durability)
+    if (slabs := -(-slabs // scheme.data_splits) * scheme.width) > MAX_SLABS:
+        most = format_slabs(MAX_SLABS // scheme.width * scheme.data_splits)
+        raise InvalidInput(f"a lease with {scheme} cannot hold {size}; ask for at most {most}")
+    return slabs
+
+
+def describe_durability(found: models.Lease | models.Quote) -> dict[str, str]:
+    """Lines for a report."""
+    if found.durability is None:
+        return {}
+    scheme = parse_durability(found.durability)
+    holds = format_slabs(found.slabs // scheme.width * scheme.data_splits)
+    lines = {"Durability": f"{scheme}, holding {holds} at {scheme.overhead:.3g}x overhead"}
+    if found.loss_probability is not None:
+        chance = format_chance(found.loss_probability)
+        lines["Chance of loss"] = f"at most {chance}, if {found.loss_assumption}"
+    return lines
+
+
 def parse_term_seconds(duration: str) -> float:
     if not 1 <= (seconds := units.parse_duration(duration)) <= MAX_TERM_SECONDS:
         most = units.format_duration(MAX_TERM_SECONDS)
@@ -78,7 +109,7 @@ def _parse_latency_ms(latency: str) -> float:
     return units.parse_duration(latency) * 1000
 
 
-def _parse_weights(pairs: list[str]) -> models.Weights:
+def parse_weights(pairs: list[str]) -> models.Weights:
     weights = {}
     for pair in (pair for listed in pairs for pair in listed.split(",")):
         name, _, number = pair.partition("=")
@@ -100,17 +131,19 @@ def lease_request(
     max_latency: str | None,
     bandwidth: str | None,
     weight: list[str] | None,
+    durability: str | None = None,
     **fields: Any,
 ) -> models.LeaseCreate:
     return models.LeaseCreate(
-        slabs=parse_slabs(size),
+        slabs=slabs_to_hold(size, durability),
         duration_seconds=parse_term_seconds(duration),
-        min_slabs=if_given(parse_slabs, min_size),
+        min_slabs=None if min_size is None else slabs_to_hold(min_size, durability),
+        durability=None if durability is None else parse_durability(durability).for_broker,
         spread=spread,
         risk=if_given(units.parse_share, risk),
         max_price_nanousd_per_gib_hour=if_given(units.parse_usd, max_price),
         max_latency_ms=if_given(_parse_latency_ms, max_latency),
         bandwidth_bytes_per_second=if_given(units.parse_rate, bandwidth),
-        weights=_parse_weights(weight or []),
+        weights=parse_weights(weight or []),
         **fields,
     )

@@ -44,6 +44,15 @@ def test_a_quote_rounds_up_to_slabs_and_names_what_is_lacking(consumer):
     assert "0.5% of sold memory" in report
 
 
+def test_a_durable_lease_is_sized_by_what_it_holds(consumer):
+    lease = consumer.json("lease", "create", "64MiB", "--durability", "replicas:2")
+    assert (lease["slabs"], len(lease["grants"])) == (2, 2)
+    report = consumer.run("lease", "resize", lease["id"], "128MiB")
+    assert "replicas:2, holding 128 MiB at 2x overhead" in report
+    assert "at most 0.01%, if each producer fails independently" in report
+    consumer.run("lease", "release", lease["id"])
+
+
 def test_a_lease_is_created_changed_and_released(consumer):
     flags = ["--spread", 2, "--max-price", "$0.01", "--weight", "cpu=3", "--bandwidth", "1Gbit/s"]
     lease = consumer.json("lease", "create", "128MiB", "--duration", "10m", *flags)

@@ -11,7 +11,7 @@ from sqlalchemy.orm import aliased
 
 from memtrade_broker.among import Among
 from memtrade_broker.clock import to_us
-from memtrade_broker.leases.coding_sets import Layout, Seat, place_stripes
+from memtrade_broker.leases.coding_sets import FIRST_STRIPE_WIDTH, Layout, Seat, place_stripes
 from memtrade_broker.leases.grants import avoided_producers
 from memtrade_broker.leases.placement import Demand, Offer, Placement, place
 from memtrade_broker.market import Transaction
@@ -19,8 +19,6 @@ from memtrade_broker.producers import offers
 from memtrade_broker.tables import GrantRow, LatencyRow, LeaseRow, ProducerRow, SeatRow
 
 FIRST_WIDTH = 24
-# Fewer for a durable lease, since each brings its whole group.
-FIRST_STRIPE_WIDTH = 6
 WIDENING = 8
 MEDIAN_SAMPLES = 101
 # The fewest for which no one account decides the median.
@@ -103,7 +101,9 @@ def search_stripes(tx: Transaction, lease: LeaseRow, demand: Demand, layout: Lay
             best = connection.execute(ranking, values).scalars().all()
             saw_all &= len(best) < width
             near = {"zone": zone, "size": layout.group_size, "among": [*best, *own]}
-            mates = {name: Seat(zone, number) for name, number in connection.execute(_MATES, near)}
+            mates = {
+                row.producer_id: Seat(zone, row.number) for row in connection.execute(_MATES, near)
+            }
             seats |= mates
             named = {"among": list({*best, *mates} - avoided)}
             rows = connection.execute(_named_query(lease.kind), values | named)
@@ -206,7 +206,7 @@ def _best(qualities: tuple[str, ...], kind: str, with_own: bool) -> Subquery:
     return union(*tops).subquery()
 
 
-def _offers_from(producers: FromClause, kind: str) -> Select[Any]:
+def _offers_from(producers: FromClause, kind: str) -> Select[*tuple[Any, ...]]:
     return (
         select(
             ProducerRow.id,

@@ -16,6 +16,8 @@ from typing import NamedTuple
 from memtrade_broker.leases.placement import Constraint, Demand, Offer, Placement, cost, screen
 
 SPARE_MEMBERS = 2
+# A search starts with this many of the best producers, each of which brings its whole group.
+FIRST_STRIPE_WIDTH = 6
 
 
 class Seat(NamedTuple):

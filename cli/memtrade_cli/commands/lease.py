@@ -41,6 +41,7 @@ def create(
     min_size: options.MinSizeOption = None,
     zone: options.ZoneOption = None,
     spread: options.SpreadOption = 1,
+    durability: options.DurabilityOption = None,
     risk: options.RiskOption = None,
     max_price: options.MaxPriceOption = None,
     max_latency: options.MaxLatencyOption = None,
@@ -66,6 +67,7 @@ def create(
         min_size=min_size,
         zone=chosen_zone(zone, config),
         spread=spread,
+        durability=durability,
         risk=risk,
         max_price=max_price,
         max_latency=max_latency,
@@ -199,8 +201,10 @@ def resize(
     config: ConfigOption = None,
 ) -> None:
     """Grow or shrink a lease. Whatever is in the slabs given up is lost."""
-    request = models.LeaseUpdate(slabs=options.parse_slabs(size))
+    options.parse_slabs(size)  # A mistyped size needs no broker to tell.
     with connect(url, token, config) as broker:
+        slabs = options.slabs_to_hold(size, broker.lease(lease_id).durability)
+        request = models.LeaseUpdate(slabs=slabs)
         _print_lease(broker.update_lease(lease_id, request), as_json)
 
 
@@ -248,6 +252,8 @@ def _note(message: str) -> None:
 
 
 def _kind(lease: models.Lease) -> str:
+    if lease.durability:
+        return f"{lease.kind}, {lease.durability}"
     return f"{lease.kind}, shared" if lease.shared else lease.kind
 
 
@@ -276,9 +282,10 @@ def _print_lease(lease: models.Lease, as_json: bool) -> None:
     fields = {
         "Lease": lease.id,
         "Name": lease.name,
-        "Kind": _kind(lease),
+        "Kind": lease.kind if lease.durability else _kind(lease),
         "State": _state(lease),
         "Size": _size(lease),
+        **options.describe_durability(lease),
         "Zone": lease.zone,
         "Term": format_duration(lease.duration_seconds),
         "Expires in": _time_left(lease),

@@ -23,6 +23,7 @@ def quote(
     min_size: options.MinSizeOption = None,
     zone: options.ZoneOption = None,
     spread: options.SpreadOption = 1,
+    durability: options.DurabilityOption = None,
     risk: options.RiskOption = None,
     max_price: options.MaxPriceOption = None,
     max_latency: options.MaxLatencyOption = None,
@@ -41,6 +42,7 @@ def quote(
         min_size=min_size,
         zone=chosen_zone(zone, config),
         spread=spread,
+        durability=durability,
         risk=risk,
         max_price=max_price,
         max_latency=max_latency,
@@ -62,6 +64,8 @@ def _print_quote(found: Quote, cap: int | None) -> None:
         limit += ": it is above --max-price" if is_over_cap else ": producers' floors are higher"
     elif limit == "kind":
         limit += f": too few producers serve {found.kind} leases"
+    elif limit == "durability":
+        limit += ": too few distinct producers have memory free"
     risk = f"{found.risk * 100:g}% of sold memory revoked early"
     if found.unforecast_slabs:
         risk += f"; no forecast backs it yet for {format_slabs(found.unforecast_slabs)}"
@@ -73,6 +77,7 @@ def _print_quote(found: Quote, cap: int | None) -> None:
         {
             "Size": f"{format_slabs(found.slabs)} ({counted(found.slabs, 'slab')})",
             "Kind": found.kind,
+            **options.describe_durability(found),
             "Term": format_duration(found.duration_seconds),
             "Zone": found.zone,
             "Price": format_price(found.price_nanousd_per_gib_hour),

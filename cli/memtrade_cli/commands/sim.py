@@ -3,6 +3,7 @@
 import typer
 
 from memtrade_cli.commands.sim_cache import cache
+from memtrade_cli.commands.sim_durability import durability
 from memtrade_cli.commands.sim_forecast import forecast
 from memtrade_cli.commands.sim_harvest import harvest
 from memtrade_cli.commands.sim_market import market
@@ -14,3 +15,4 @@ app.command()(harvest)
 app.command()(market)
 app.command()(cache)
 app.command()(pricing)
+app.command()(durability)

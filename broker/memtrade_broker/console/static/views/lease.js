@@ -85,6 +85,7 @@ function details(page, lease) {
     page.isOperator && ["Account", accountLink(lease.account_id)],
     ["Kind", lease.shared ? `${lease.kind}, shared` : lease.kind],
     lease.shared && ["Workers attached", count(lease.attachments)],
+    lease.durability && ["Durability", lease.durability],
     ["Zone", lease.zone],
     ["Highest price per GiB-hour", cap === null ? "None" : ui.money(cap)],
     ["Created", ui.time(lease.created_at)],
