@@ -1,0 +1,66 @@
+//! Answers the status socket with one line of JSON, and logs changes in the store's health.
+
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use memtrade_log as log;
+use serde_json::{Value, json};
+use socket2::SockRef;
+
+use crate::export::Export;
+use crate::{allocations, clients};
+
+const HEALTH_INTERVAL: Duration = Duration::from_secs(1);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// The store's figures, and the fields of `identity`.
+pub fn snapshot(export: &Export, identity: &Value) -> Value {
+    let mut status = json!(export.store.stats());
+    for (name, value) in identity.as_object().into_iter().flatten() {
+        status[name] = value.clone();
+    }
+    status["clients"] = clients::connected().into();
+    status["io_allocations"] = allocations::counted().into();
+    status
+}
+
+pub fn start(listener: UnixListener, export: Arc<Export>, identity: Value) -> io::Result<()> {
+    SockRef::from(&listener).set_read_timeout(Some(HEALTH_INTERVAL))?;
+    let watch = move || {
+        let mut last = snapshot(&export, &identity);
+        loop {
+            let asker = listener.accept();
+            let status = snapshot(&export, &identity);
+            log_changes(&last, &status);
+            match asker {
+                Ok((stream, _)) => drop(answer(stream, &status)),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                Err(_) => thread::sleep(clients::PAUSE_AFTER_FAILED_ACCEPT),
+            }
+            last = status;
+        }
+    };
+    thread::Builder::new().name("status".into()).spawn(watch).map(drop)
+}
+
+fn answer(mut stream: UnixStream, status: &Value) -> io::Result<()> {
+    stream.set_write_timeout(Some(WRITE_TIMEOUT))?;
+    stream.write_all(format!("{status}\n").as_bytes())
+}
+
+fn log_changes(before: &Value, now: &Value) {
+    match (before["lease_error"].as_str(), now["lease_error"].as_str()) {
+        (None, Some(error)) => log::warning(&format!("{error} (still trying)")),
+        (Some(_), None) => log::info("the broker is answering"),
+        _ => {}
+    }
+    match now["health"].as_str().filter(|&health| before["health"] != health) {
+        None => {}
+        Some("healthy") => log::info("the store is healthy"),
+        Some("damaged") => log::warning(&format!("{} pages are lost", now["lost_pages"])),
+        Some(health) => log::warning(&format!("the store is {health}")),
+    }
+}
