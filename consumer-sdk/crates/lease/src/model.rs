@@ -53,6 +53,9 @@ pub struct Grant {
     #[serde(with = "hex")]
     pub secret: Vec<u8>,
     pub slab_ids: Vec<u32>,
+    /// The stripe of each slab, in a lease with a durability.
+    #[serde(default)]
+    pub slab_stripes: Vec<u32>,
     pub bandwidth_bytes_per_second: Option<u64>,
     revocations: Vec<Revocation>,
 }

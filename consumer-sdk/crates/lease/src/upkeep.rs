@@ -271,10 +271,13 @@ impl Shared {
     /// Some memory is better than none now, and the broker tops a short lease up.
     fn successor_request(&self, lease: &Lease) -> Value {
         let mut request = self.request.clone();
-        let spread = self.spread().min(lease.slabs);
         request["slabs"] = json!(lease.slabs);
-        request["min_slabs"] = json!(spread);
-        request["spread"] = json!(spread);
+        // Pages wait on disk until all of their stripes can be had again.
+        if request["durability"].is_null() {
+            let spread = self.spread().min(lease.slabs);
+            request["min_slabs"] = json!(spread);
+            request["spread"] = json!(spread);
+        }
         request
     }
 }

@@ -4,22 +4,19 @@
 //! answer the next request.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{Shutdown, SocketAddr, TcpStream};
+use std::net::{SocketAddr, TcpStream};
 use std::ops::Range;
-use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
 use memtrade_wire::WireError;
-use memtrade_wire::frame::{Extent, Header, Kind, Notice, Outcome};
+use memtrade_wire::frame::{Extent, Header, Kind, Notice};
 use memtrade_wire::handshake::{self, Hello, Prover, Welcome};
+
+use crate::reply::Reply;
+use crate::socket::{BriefPoll, Socket, interest, wait_for};
 
 /// Sockets block for at most this long, so the usual call needs no system call to arm a timer.
 const BLOCK: Duration = Duration::from_millis(20);
-/// Going to sleep and being woken costs a third of a near producer's round trip.
-const LONGEST_POLL: Duration = Duration::from_micros(50);
-const SAVED_MICROS_PER_POLL: u32 = 8;
-const DEBT_MICROS_PER_SKIPPED_POLL: u32 = 32;
-const MOST_POLL_DEBT_MICROS: u32 = 100_000;
 const FIRST_BUFFER_BYTES: usize = 16 << 10;
 /// An endless stream of notices must not keep a call past its deadline.
 const LATE_NOTICE_FRAMES: usize = 32;
@@ -50,36 +47,14 @@ pub struct Endpoint {
     pub secret: Vec<u8>,
 }
 
-pub(crate) enum Reply<'a> {
-    Done(Results<'a>),
-    Throttled(Duration),
-}
-
-/// A reply whose outcomes and length have been checked against its request.
-pub(crate) struct Results<'a> {
-    outcomes: &'a [u8],
-    data: &'a [u8],
-}
-
-impl<'a> Results<'a> {
-    /// The next extent's `length` bytes (none, for a write), or None if its slab is gone.
-    pub fn take(&mut self, length: usize) -> Option<&'a [u8]> {
-        let outcome = *self.outcomes.split_off_first()?;
-        if outcome == Outcome::Ok as u8 { self.data.split_off(..length) } else { None }
-    }
-}
-
 pub(crate) struct Connection {
-    stream: TcpStream,
+    stream: Socket,
     pub incarnation: u64,
     request: Vec<u8>,
     tag: u32,
     /// How many bytes each extent of the request in flight brings back.
     expected: Vec<u32>,
-    /// How many more replies to wait for asleep, after polling for one did not pay.
-    polls_to_skip: u32,
-    /// Microseconds that polling has lost, less those that it has saved.
-    poll_debt: u32,
+    brief_poll: BriefPoll,
     input: Vec<u8>,
     input_start: usize,
     input_end: usize,
@@ -105,13 +80,12 @@ impl Connection {
         stream.set_read_timeout(Some(BLOCK))?;
         stream.set_write_timeout(Some(BLOCK))?;
         let mut connection = Self {
-            stream,
+            stream: Socket(stream),
             incarnation: 0,
             request: Vec::new(),
             tag: 0,
             expected: Vec::new(),
-            polls_to_skip: 0,
-            poll_debt: 0,
+            brief_poll: BriefPoll::default(),
             input: vec![0; FIRST_BUFFER_BYTES],
             input_start: 0,
             input_end: 0,
@@ -166,25 +140,13 @@ impl Connection {
         self.write_all(&self.request, deadline)
     }
 
-    /// Stays awake briefly for the reply, yielding the CPU to anyone who wants it. Polls that keep
-    /// failing become rare, so a far producer or a busy machine costs little.
     pub fn poll_for_reply(&mut self) {
-        if self.polls_to_skip > 0 {
-            self.polls_to_skip -= 1;
-            return;
-        }
-        let started_at = Instant::now();
-        while self.await_ready(libc::POLLIN, started_at).is_err() {
-            std::thread::yield_now();
-            let spent = started_at.elapsed();
-            if spent > LONGEST_POLL {
-                self.poll_debt = (self.poll_debt + spent.min(BLOCK).as_micros() as u32)
-                    .min(MOST_POLL_DEBT_MICROS);
-                self.polls_to_skip = self.poll_debt / DEBT_MICROS_PER_SKIPPED_POLL;
-                return;
-            }
-        }
-        self.poll_debt = self.poll_debt.saturating_sub(SAVED_MICROS_PER_POLL);
+        self.brief_poll.run(&mut [interest(&self.stream, libc::POLLIN)]);
+    }
+
+    /// Gives up the socket, for a caller that keeps several requests in flight.
+    pub fn into_socket(self) -> Socket {
+        self.stream
     }
 
     /// Waits for the reply to the last request, passing on any notices that come first. It consumes
@@ -210,23 +172,7 @@ impl Connection {
                 remaining(deadline)?;
             }
         };
-        if header.tag != self.tag {
-            return Err(WireError::Malformed("the reply is to another request").into());
-        }
-        match header.kind {
-            Kind::Done => {
-                let (outcomes, data) = body.split_at(usize::from(header.count));
-                check_results(&self.expected, outcomes, data)?;
-                Ok(Reply::Done(Results { outcomes, data }))
-            }
-            Kind::Throttled => {
-                let micros = body.first_chunk().copied().map_or(0, u32::from_le_bytes);
-                // A floor, so that a producer that always says zero cannot make us spin.
-                Ok(Reply::Throttled(Duration::from_micros(micros.max(100).into())))
-            }
-            Kind::Fenced => Err(TransportError::Fenced),
-            _ => Err(WireError::Malformed("not a reply").into()),
-        }
+        Reply::decode(&header, body, self.tag, self.expected.iter().copied())
     }
 
     fn read_array<const N: usize>(&mut self, deadline: Instant) -> Result<[u8; N], TransportError> {
@@ -255,7 +201,7 @@ impl Connection {
         }
         while self.input_end - self.input_start < wanted {
             self.await_ready(libc::POLLIN, deadline)?;
-            match self.stream.read(&mut self.input[self.input_end..]) {
+            match self.stream.0.read(&mut self.input[self.input_end..]) {
                 Ok(0) => return Err(io::Error::from(ErrorKind::UnexpectedEof).into()),
                 Ok(count) => self.input_end += count,
                 Err(error) => retry_or_fail(error)?,
@@ -267,7 +213,7 @@ impl Connection {
     fn write_all(&self, mut bytes: &[u8], deadline: Instant) -> Result<(), TransportError> {
         while !bytes.is_empty() {
             self.await_ready(libc::POLLOUT, deadline)?;
-            match (&self.stream).write(bytes) {
+            match (&self.stream.0).write(bytes) {
                 Ok(count) => bytes = &bytes[count..],
                 Err(error) => retry_or_fail(error)?,
             }
@@ -282,35 +228,12 @@ impl Connection {
         if left > BLOCK {
             return Ok(());
         }
-        let mut watched = libc::pollfd { fd: self.stream.as_raw_fd(), events, revents: 0 };
-        let timeout = libc::timespec { tv_sec: 0, tv_nsec: left.subsec_nanos().into() };
-        // SAFETY: both pointers are to live locals, the count is one, and the mask may be null.
-        match unsafe { libc::ppoll(&mut watched, 1, &timeout, std::ptr::null()) } {
-            0 => Err(TransportError::TimedOut),
-            _ => Ok(()),
-        }
+        let is_ready = wait_for(&mut [interest(&self.stream, events)], left);
+        is_ready.then_some(()).ok_or(TransportError::TimedOut)
     }
 }
 
-impl Drop for Connection {
-    /// A forked child may hold the descriptor too, and the producer would count it as open.
-    fn drop(&mut self) {
-        let _ = self.stream.shutdown(Shutdown::Both);
-    }
-}
-
-fn check_results(expected: &[u32], outcomes: &[u8], data: &[u8]) -> Result<(), WireError> {
-    let mut promised_bytes = 0;
-    for (&length, &outcome) in expected.iter().zip(outcomes) {
-        if Outcome::decode(outcome)? == Outcome::Ok {
-            promised_bytes += length as usize;
-        }
-    }
-    let fits = outcomes.len() == expected.len() && data.len() == promised_bytes;
-    fits.then_some(()).ok_or(WireError::Malformed("the reply does not fit the request"))
-}
-
-fn retry_or_fail(error: io::Error) -> io::Result<()> {
+pub(crate) fn retry_or_fail(error: io::Error) -> io::Result<()> {
     match error.kind() {
         ErrorKind::WouldBlock | ErrorKind::Interrupted => Ok(()),
         _ => Err(error),

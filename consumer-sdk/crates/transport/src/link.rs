@@ -33,6 +33,7 @@ pub struct Link {
     pub(crate) traffic: Arc<Traffic>,
     changed: Arc<Bell>,
     incarnation: OnceLock<u64>,
+    write_epoch: AtomicU64,
     is_up: AtomicBool,
     /// A writer ran out of time waiting for room, and there is still none.
     pub(crate) is_congested: AtomicBool,
@@ -79,6 +80,7 @@ impl Link {
             traffic,
             changed,
             incarnation: OnceLock::new(),
+            write_epoch: AtomicU64::new(0),
             is_up: AtomicBool::new(false),
             is_congested: AtomicBool::new(false),
             failed_reads: Streak::default(),
@@ -106,6 +108,11 @@ impl Link {
 
     pub fn is_up(&self) -> bool {
         self.is_up.load(Relaxed)
+    }
+
+    /// The best of a few recent pings.
+    pub fn round_trip(&self) -> Option<Duration> {
+        self.lock().round_trip
     }
 
     pub fn accepts_writes(&self) -> bool {
@@ -232,6 +239,11 @@ impl Link {
         let connection = Connection::open(&self.endpoint, write_epoch, deadline)?;
         let first = *self.incarnation.get_or_init(|| connection.incarnation);
         if first == connection.incarnation { Ok(connection) } else { Err(TransportError::Emptied) }
+    }
+
+    /// No write of an earlier connection lands after this returns.
+    pub(crate) fn connect_to_write(&self) -> Result<Connection, TransportError> {
+        self.connect(self.write_epoch.fetch_add(1, Relaxed) + 1, Instant::now() + self.patience)
     }
 
     /// Claims the right to one read connection, and an idle one if there is any. Every claim is

@@ -23,6 +23,8 @@ const CONFESSION_TIME: Duration = Duration::from_secs(30);
 pub struct Slab {
     pub link: Arc<Link>,
     pub id: u32,
+    /// Which stripe it belongs to, in a lease with a durability.
+    pub stripe: Option<u32>,
     /// Set while the slab is under notice.
     pub revoked_at: Option<Instant>,
 }
@@ -58,6 +60,12 @@ impl Pool {
     /// Brings the links in line with the lease, queues what the broker should hear, and lists the
     /// slabs whose contents still stand. Call it on [`Pool::changed`] and a few times a second.
     pub fn refresh(&self) -> Vec<Slab> {
+        self.refresh_keeping(|_| false)
+    }
+
+    /// Like [`Pool::refresh`]. Reporting a failure ends the grant, so a link that may yet recover
+    /// is not reported while it `is_needed`.
+    pub fn refresh_keeping(&self, is_needed: impl Fn(&Arc<Link>) -> bool) -> Vec<Slab> {
         let mut links = self.links.lock().unwrap();
         let Some(links) = links.as_mut() else { return Vec::new() };
         let lease = self.upkeep.lease();
@@ -76,7 +84,10 @@ impl Pool {
             if state.failure.is_none() {
                 slabs.extend(standing_slabs(link, &state, &lease, grant));
             }
-            if let Some(reason) = self.failure(link, &state, grant, in_touch_since) {
+            let is_useless =
+                !is_needed(link) && self.is_useless(link, &state, grant, in_touch_since);
+            if let Some(reason) = state.failure.or(is_useless.then_some(FailureReason::Unreachable))
+            {
                 report.failures.push(Failure { grant_id: grant.id.clone(), reason });
             } else if let Some(round_trip) = state.round_trip {
                 let round_trip_ms = (round_trip.as_secs_f64() * 1e3).clamp(1e-3, 60e3);
@@ -97,13 +108,13 @@ impl Pool {
         Link::start(endpoint, self.patience, self.traffic.clone(), self.changed.clone()).ok()
     }
 
-    fn failure(
+    fn is_useless(
         &self,
         link: &Link,
         state: &State,
         grant: &Grant,
         in_touch_since: Option<Instant>,
-    ) -> Option<FailureReason> {
+    ) -> bool {
         let outage = LEAST_OUTAGE.max(self.patience * 2);
         let is_down = state.down_since.is_some_and(|since| since.elapsed() > outage);
         // One full frame can put a slow lease in debt for this long.
@@ -114,8 +125,7 @@ impl Pool {
         let is_overdue = |at: &Instant| at.elapsed() > CONFESSION_TIME;
         let bills_for_nothing = in_touch_since.as_ref().is_some_and(is_overdue)
             && grant.slab_ids.iter().any(|id| state.notices.get(id).is_some_and(is_overdue));
-        let is_useless = is_down || serves_nothing || bills_for_nothing;
-        state.failure.or(is_useless.then_some(FailureReason::Unreachable))
+        is_down || serves_nothing || bills_for_nothing
     }
 
     pub fn links(&self) -> Vec<Arc<Link>> {
@@ -147,9 +157,10 @@ impl Drop for Pool {
 
 fn standing_slabs(link: &Arc<Link>, state: &State, lease: &Lease, grant: &Grant) -> Vec<Slab> {
     let now = Instant::now();
-    let slabs = grant.slab_ids.iter().map(|&id| {
+    let slabs = grant.slab_ids.iter().enumerate().map(|(index, &id)| {
         let deadlines = [state.notices.get(&id).copied(), lease.revoked_at(grant, id)];
-        Slab { link: link.clone(), id, revoked_at: deadlines.into_iter().flatten().min() }
+        let revoked_at = deadlines.into_iter().flatten().min();
+        Slab { link: link.clone(), id, stripe: grant.slab_stripes.get(index).copied(), revoked_at }
     });
     slabs.filter(|slab| slab.revoked_at.is_none_or(|at| at > now)).collect()
 }

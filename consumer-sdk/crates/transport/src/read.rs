@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 use memtrade_wire::WireError;
 use memtrade_wire::frame::{Extent, Kind, MAX_COUNT, MAX_DATA_BYTES};
 
-use crate::connection::{Connection, Endpoint, Reply, TransportError, remaining};
+use crate::connection::{Connection, Endpoint, TransportError, remaining};
 use crate::link::Link;
+use crate::reply::Reply;
 
 /// How long a read from several producers waits for them in turn, before each gets a thread.
 const BRIEF_WAIT: Duration = Duration::from_millis(2);

@@ -11,6 +11,9 @@ use ring::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 
 const TAG_BYTES: usize = 16;
 
+/// The proof of a value, for a holder that keeps it in its own index.
+pub type Tag = [u8; TAG_BYTES];
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Protection {
     /// Ciphertext, then its tag.
@@ -71,8 +74,8 @@ impl Sealer {
             Protection::Integrity => (value, &mut []),
             Protection::None => return (version, sealed),
         };
-        let tag = self.key.seal_in_place_separate_tag(nonce(version), Aad::from(visible), secret);
-        sealed.extend_from_slice(tag.expect("values are far below GCM's 64 GiB").as_ref());
+        let tag = self.tag(nonce(version), visible, secret);
+        sealed.extend_from_slice(&tag);
         (version, sealed)
     }
 
@@ -87,11 +90,40 @@ impl Sealer {
         self.key.open_in_place(nonce(version), Aad::from(&*visible), secret).ok()?;
         Some(&sealed[..value_bytes])
     }
+
+    /// Encrypts in place, whatever the protection, and returns the version and tag that open it.
+    pub fn encrypt(&self, value: &mut [u8]) -> (u64, Tag) {
+        let version = self.next_version.fetch_add(1, Ordering::Relaxed);
+        (version, self.tag(nonce(version), &[], value))
+    }
+
+    /// Whether `value` is what [`Sealer::encrypt`] left. If so, it is now the plaintext.
+    pub fn decrypt(&self, version: u64, tag: Tag, value: &mut [u8]) -> bool {
+        let (nonce, visible) = (nonce(version), Aad::empty());
+        self.key.open_in_place_separate_tag(nonce, visible, tag.into(), value, 0..).is_ok()
+    }
+
+    /// Binds one part of a sealed value to its version and its place. Keep the result private:
+    /// checking a part means tagging it again, and two public tags of one nonce would leak.
+    pub fn tag_part(&self, version: u64, index: u8, part: &[u8]) -> Tag {
+        self.tag(part_nonce(version, u32::from(index) + 1), part, &mut [])
+    }
+
+    fn tag(&self, nonce: Nonce, visible: &[u8], secret: &mut [u8]) -> Tag {
+        let tag = self.key.seal_in_place_separate_tag(nonce, Aad::from(visible), secret);
+        let tag = tag.expect("values are far below GCM's 64 GiB");
+        tag.as_ref().try_into().expect("a GCM tag has 128 bits")
+    }
 }
 
 fn nonce(version: u64) -> Nonce {
+    part_nonce(version, 0)
+}
+
+fn part_nonce(version: u64, part: u32) -> Nonce {
     let mut bytes = [0; 12];
     bytes[..8].copy_from_slice(&version.to_le_bytes());
+    bytes[8..].copy_from_slice(&part.to_le_bytes());
     Nonce::assume_unique_for_key(bytes)
 }
 

@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 
 use memtrade_wire::frame::Kind;
 
-use crate::connection::{Connection, Reply, TransportError};
+use crate::connection::{Connection, TransportError};
 use crate::link::{Link, State};
 use crate::outbox::Write;
+use crate::reply::Reply;
 
 /// Pings bring revocation notices to an idle consumer, and notice a dead producer.
 const PING_INTERVAL: Duration = Duration::from_millis(250);
@@ -21,8 +22,8 @@ const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 const PINGS_PER_MEASUREMENT: usize = 4;
 
 pub(crate) fn run(link: &Link) {
-    for write_epoch in 1.. {
-        let connected = link.connect(write_epoch, Instant::now() + link.patience);
+    loop {
+        let connected = link.connect_to_write();
         let Err(error) = connected.and_then(|connection| serve(link, connection)) else { break };
         link.note_error(&error);
         link.set_up(false);

@@ -1,0 +1,198 @@
+//! The thread that follows the lease: it seats new slabs, forgets lost ones, keeps a channel open
+//! to each producer, and gives up on one only when no page depends on it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use memtrade_lease::{FailureReason, Lease, LeaseState};
+use memtrade_transport::{Channel, Link, Slab};
+
+use crate::PageError;
+use crate::durability::Columns;
+use crate::engine::Engine;
+use crate::store::Core;
+use crate::stripe::{Seat, Stripe};
+use crate::stripes::Peer;
+
+const TICK: Duration = Duration::from_millis(250);
+/// Renewal is due when half of the term is left. With this much left, evacuation begins.
+pub(crate) const EVACUATION_SHARE: f64 = 0.4;
+
+pub(crate) fn run(core: &Core) {
+    while follow(core).is_ok() {
+        core.work.ring();
+        core.pool.changed.wait(TICK);
+    }
+}
+
+fn follow(core: &Core) -> Result<(), PageError> {
+    let needed = core.lock()?.needed_links();
+    let slabs = core.pool.refresh_keeping(|link| needed.iter().any(|it| Arc::ptr_eq(it, link)));
+    let is_endangered = is_endangered(&core.pool.upkeep.lease());
+    let unconnected = {
+        let mut engine = core.lock()?;
+        engine.is_endangered = is_endangered;
+        engine.follow(&slabs)
+    };
+    for (peer, link) in unconnected {
+        let channel = Channel::open(&link);
+        let mut engine = core.lock()?;
+        engine.remote.peers[peer].as_mut().expect("only this thread removes peers").channel =
+            channel;
+        engine.remote.survey();
+    }
+    Ok(())
+}
+
+fn is_endangered(lease: &Lease) -> bool {
+    let evacuation_time = lease.term().mul_f64(EVACUATION_SHARE);
+    lease.state != LeaseState::Active
+        || lease.expires_at().is_some_and(|at| at <= Instant::now() + evacuation_time)
+}
+
+/// What has become of a stripe's columns.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Change {
+    lost: Columns,
+    formerly_lost: Columns,
+    /// Their slab is now the former one.
+    replaced: Columns,
+}
+
+impl Engine {
+    /// The links that must not be reported as failed. A corrupt one is failed here, once it can be.
+    fn needed_links(&mut self) -> Vec<Arc<Link>> {
+        let (mut needed, now) = (Vec::new(), Instant::now());
+        for index in 0..self.remote.peers.len() {
+            let Some(peer) = &self.remote.peers[index] else { continue };
+            let is_slow = |channel: &Channel| channel.is_late(now, self.timeout);
+            let is_suspect = peer.is_corrupt || !peer.is_up() || peer.channel.iter().any(is_slow);
+            if !is_suspect || self.depends_on(index) {
+                needed.push(peer.link.clone());
+            } else if peer.is_corrupt {
+                peer.link.fail(FailureReason::Corrupt);
+                self.close_channel(index);
+                self.remote.survey();
+            }
+        }
+        needed
+    }
+
+    fn depends_on(&self, peer: usize) -> bool {
+        let seats = |stripe: &Stripe| stripe.select(|seat| seat.peer == peer);
+        let theirs: Vec<_> = self.remote.stripes.iter().map(seats).collect();
+        (0..self.table.pages()).map(|page| &self.table[page]).any(|entry| {
+            let Some(place) = entry.remote.filter(|_| !entry.has_local_copy()) else {
+                return false;
+            };
+            let (current, former) = theirs[self.remote.number_of(place)];
+            let held = entry.held & current | entry.formerly_held & former;
+            held != 0 && !self.remote.layout.suffice(self.remote.readable(entry) & !held)
+        })
+    }
+
+    fn close_channel(&mut self, peer: usize) {
+        let channel = self.remote.peers[peer].as_mut().and_then(|peer| peer.channel.take());
+        if let Some(mut channel) = channel {
+            channel.abandon(|task, answer| self.take_answer(peer, task, answer));
+        }
+    }
+
+    /// Returns the peers that could have a channel and have none.
+    fn follow(&mut self, slabs: &[Slab]) -> Vec<(usize, Arc<Link>)> {
+        let mut offered = vec![Vec::new(); self.remote.stripes.len()];
+        let mut peers = HashMap::new();
+        for slab in slabs {
+            let peer =
+                *peers.entry(Arc::as_ptr(&slab.link)).or_insert_with(|| self.peer(&slab.link));
+            let seats = slab.stripe.and_then(|stripe| offered.get_mut(stripe as usize));
+            let hurry_at = slab.revoked_at.map(halfway_to);
+            seats.into_iter().for_each(|it| it.push(Seat { peer, slab_id: slab.id, hurry_at }));
+        }
+        let stripes = self.remote.stripes.iter_mut().zip(offered);
+        let changes: Vec<_> = stripes.map(|(stripe, seats)| reseat(stripe, seats)).collect();
+        if changes.iter().any(|change| *change != Change::default()) {
+            (0..self.table.pages()).for_each(|page| self.apply(page, &changes));
+            self.remote.changes += 1;
+        }
+        self.remote.survey();
+        let mut unconnected = Vec::new();
+        for index in 0..self.remote.peers.len() {
+            let Some(peer) = &mut self.remote.peers[index] else { continue };
+            let link = peer.link.clone();
+            peer.round_trip = link.round_trip().unwrap_or_default();
+            let is_listed = peers.contains_key(&Arc::as_ptr(&link));
+            if is_listed && link.is_up() && peer.is_up() {
+                continue;
+            }
+            self.close_channel(index);
+            if !is_listed {
+                self.remote.peers[index] = None;
+            } else if link.is_up() {
+                unconnected.push((index, link));
+            }
+        }
+        self.waiter.reserve(self.remote.peers.len());
+        self.remote.survey();
+        unconnected
+    }
+
+    fn peer(&mut self, link: &Arc<Link>) -> usize {
+        let peers = &mut self.remote.peers;
+        let is_its =
+            |peer: &Option<Peer>| peer.as_ref().is_some_and(|it| Arc::ptr_eq(&it.link, link));
+        peers.iter().position(is_its).unwrap_or_else(|| {
+            let index = peers.iter().position(Option::is_none).unwrap_or(peers.len());
+            peers.resize_with(peers.len().max(index + 1), || None);
+            let (link, round_trip) = (link.clone(), Duration::ZERO);
+            peers[index] = Some(Peer { link, channel: None, round_trip, is_corrupt: false });
+            index
+        })
+    }
+
+    fn apply(&mut self, page: u32, changes: &[Change]) {
+        let Some(place) = self.table[page].remote else { return };
+        let Change { lost, formerly_lost, replaced } = changes[self.remote.number_of(place)];
+        let entry = &mut self.table[page];
+        entry.formerly_held = entry.formerly_held & !formerly_lost | entry.held & replaced;
+        self.remote.strike(entry, lost | replaced, 0);
+    }
+}
+
+/// Makes the stripe's seats those `offered`, as far as it has columns for them.
+fn reseat(stripe: &mut Stripe, mut offered: Vec<Seat>) -> Change {
+    let mut change = Change::default();
+    let mut has_gone = |seat: &mut Seat| {
+        let is_same = |it: &Seat| (it.peer, it.slab_id) == (seat.peer, seat.slab_id);
+        let Some(index) = offered.iter().position(is_same) else { return true };
+        seat.hurry_at = seat.hurry_at.into_iter().chain(offered.swap_remove(index).hurry_at).min();
+        false
+    };
+    for (index, column) in stripe.columns.iter_mut().enumerate() {
+        change.lost |= Columns::from(column.current.take_if(&mut has_gone).is_some()) << index;
+        change.formerly_lost |=
+            Columns::from(column.former.take_if(&mut has_gone).is_some()) << index;
+    }
+    for seat in offered.into_iter().filter(|seat| seat.hurry_at.is_none()) {
+        // A vacancy first, and then the slab that goes soonest.
+        let columns = stripe.columns.iter_mut().enumerate();
+        let open = columns.filter(|(_, column)| match column.current {
+            None => true,
+            // While the former slab lasts, some pages may be on it alone.
+            Some(seat) => seat.hurry_at.is_some() && column.former.is_none(),
+        });
+        let soonest = open.min_by_key(|(_, column)| column.current.map(|seat| seat.hurry_at));
+        let Some((index, column)) = soonest else { break };
+        if let Some(leaving) = column.current.replace(seat) {
+            column.former = Some(leaving);
+            change.replaced |= 1 << index;
+        }
+    }
+    change
+}
+
+fn halfway_to(deadline: Instant) -> Instant {
+    let now = Instant::now();
+    now + deadline.saturating_duration_since(now) / 2
+}

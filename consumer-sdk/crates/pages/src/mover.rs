@@ -1,0 +1,197 @@
+//! The thread that finishes writes and does the chores. It walks the index in short steps, and
+//! never waits for a producer while it holds the lock.
+
+use std::time::{Duration, Instant};
+
+use crate::chores::Chore;
+use crate::engine::Engine;
+use crate::fetching::{FOR_MOVER, Progress, Urgency};
+use crate::store::Core;
+
+const STEP_ENTRIES: u32 = 4096;
+const DISK_READS_PER_STEP: usize = 16;
+/// How long a few written pages wait for others to share their frame.
+const LINGER: Duration = Duration::from_millis(1);
+const ANSWER_PAUSE: Duration = Duration::from_micros(100);
+const IDLE_PAUSE: Duration = Duration::from_millis(250);
+const LEAST_REST: Duration = Duration::from_secs(1);
+/// A walk that finds nothing is followed by a rest this many times as long.
+const REST_PER_WALK: u32 = 100;
+const SAMPLES: u64 = 512;
+/// After each walk this many pages have all their splits checked, so that a producer that spoils
+/// what nobody reads is still found out.
+const PATROL_PAGES: usize = 16;
+const DESCENDING_SHARE: usize = 10;
+
+pub(crate) fn run(core: &Core) {
+    let mut mover = Mover::default();
+    while let Ok(mut engine) = core.lock() {
+        let pause = mover.step(&mut engine);
+        drop(engine);
+        if !pause.is_zero() {
+            core.work.wait(pause);
+        }
+    }
+}
+
+#[derive(Default)]
+struct Mover {
+    walk: Option<Walk>,
+    walks: u64,
+    rest_until: Option<Instant>,
+    /// The last walk left work for the next.
+    is_eager: bool,
+    /// The state of the stripes and the lease when the last walk began.
+    seen: (u64, bool),
+    remote_pages: u64,
+    descend_below: u64,
+    /// Versions and numbers of remote pages, spread evenly over the last walk.
+    samples: Vec<(u64, u32)>,
+}
+
+#[derive(Default)]
+struct Walk {
+    next_page: u32,
+    remote_pages: u64,
+    has_worked: bool,
+    spent: Duration,
+}
+
+impl Mover {
+    /// Says how long to pause.
+    fn step(&mut self, engine: &mut Engine) -> Duration {
+        let now = Instant::now();
+        engine.receive();
+        let is_fetching = self.finish_fetches(engine, now);
+        let seen = (engine.remote.changes, engine.is_endangered);
+        let is_due = seen != self.seen || self.rest_until.is_none_or(|until| until <= now);
+        let is_stuck = || engine.is_crowded() && !engine.leaving.is_empty() && engine.can_spill();
+        if self.walk.is_none() && !is_fetching && (is_due || is_stuck()) {
+            (self.walk, self.seen) = (Some(Walk::default()), seen);
+            self.samples.clear();
+        }
+        let has_advanced = self.walk_on(engine, now);
+        engine.push_out();
+        if has_advanced {
+            Duration::ZERO
+        } else if is_fetching || self.walk.is_some() {
+            ANSWER_PAUSE
+        } else if engine.local.has_pages_in_transit() || self.is_eager {
+            LINGER
+        } else {
+            IDLE_PAUSE
+        }
+    }
+
+    /// Says whether any chore is still waiting for its page.
+    fn finish_fetches(&self, engine: &mut Engine, now: Instant) -> bool {
+        let (outlook, mut is_fetching) = (engine.outlook(self.descend_below), false);
+        for slot in FOR_MOVER {
+            engine.pursue(slot, now);
+            let fetch = &engine.fetches[slot];
+            let (page, entry) = (fetch.page, &engine.table[fetch.page]);
+            if fetch.progress == Progress::Waiting {
+                is_fetching |= fetch.urgency != Urgency::Patrol;
+                continue;
+            }
+            let is_ready = fetch.progress == Progress::Ready && fetch.version == entry.version;
+            // With no room it is dropped, and the next walk finds it again.
+            let chore = is_ready.then(|| engine.chore(entry, outlook)).flatten();
+            if let Some(chore) = chore.filter(|&chore| engine.has_room_for(chore)) {
+                engine.begin(chore, page, Some(slot));
+            }
+            engine.fetches[slot].progress = Progress::Idle;
+        }
+        is_fetching
+    }
+
+    fn walk_on(&mut self, engine: &mut Engine, now: Instant) -> bool {
+        let Some(walk) = &mut self.walk else { return false };
+        let outlook = engine.outlook(self.descend_below);
+        let (start, pages) = (walk.next_page, engine.table.pages());
+        let sample_every = self.remote_pages / SAMPLES + 1;
+        let mut disk_reads = 0;
+        while walk.next_page < pages.min(start + STEP_ENTRIES) && disk_reads < DISK_READS_PER_STEP {
+            let (page, entry) = (walk.next_page, engine.table[walk.next_page]);
+            let chore = engine.chore(&entry, outlook);
+            if let Some(chore) = chore {
+                match start_chore(engine, chore, page, now) {
+                    Start::Later => break,
+                    Start::FromDisk => disk_reads += 1,
+                    Start::Done => {}
+                }
+                walk.has_worked = true;
+            }
+            if entry.remote.is_some() && chore != Some(Chore::Descend) {
+                walk.remote_pages += 1;
+                let is_sampled = (walk.remote_pages + self.walks).is_multiple_of(sample_every);
+                if is_sampled {
+                    self.samples.push((entry.version, page));
+                }
+            }
+            walk.next_page += 1;
+        }
+        walk.spent += now.elapsed();
+        let has_advanced = walk.next_page > start;
+        if walk.next_page == pages {
+            self.end_walk(engine, now);
+        }
+        has_advanced && self.walk.is_some()
+    }
+
+    fn end_walk(&mut self, engine: &mut Engine, now: Instant) {
+        let Some(walk) = self.walk.take() else { return };
+        (self.walks, self.remote_pages) = (self.walks + 1, walk.remote_pages);
+        self.samples.sort_unstable();
+        let oldest = self.samples.get(self.samples.len() / DESCENDING_SHARE);
+        // What this walk sent down may not have arrived yet, so the next one only looks.
+        let must_descend = self.descend_below == 0 && engine.is_crowded();
+        self.descend_below = oldest.filter(|_| must_descend).map_or(0, |(version, _)| version + 1);
+        self.is_eager = walk.has_worked || self.descend_below > 0;
+        if self.is_eager {
+            self.rest_until = Some(now + LINGER);
+            return;
+        }
+        self.rest_until = Some(now + LEAST_REST.max(walk.spent * REST_PER_WALK));
+        let stride = self.samples.len().div_ceil(PATROL_PAGES).max(1);
+        for &(_, page) in self.samples.iter().skip(self.walks as usize % stride).step_by(stride) {
+            let Some(slot) = idle_slot(engine) else { break };
+            engine.start_fetch(slot, page, Urgency::Patrol, now);
+        }
+    }
+}
+
+enum Start {
+    Done,
+    FromDisk,
+    Later,
+}
+
+fn start_chore(engine: &mut Engine, chore: Chore, page: u32, now: Instant) -> Start {
+    let entry = &mut engine.table[page];
+    if chore == Chore::Descend && entry.is_on_disk {
+        engine.remote.free(entry);
+        return Start::Done;
+    }
+    if !engine.has_room_for(chore) {
+        // Writers that wait for older pages to make way hold the room, so the walk must go on.
+        return if engine.is_crowded() || engine.remote.is_idle() {
+            Start::Done
+        } else {
+            Start::Later
+        };
+    }
+    if engine.remote.can_read(&engine.table[page]) {
+        let Some(slot) = idle_slot(engine) else { return Start::Later };
+        engine.start_fetch(slot, page, Urgency::Background, now);
+        return Start::Done;
+    }
+    if engine.read_disk(page) {
+        engine.begin(chore, page, None);
+    }
+    Start::FromDisk
+}
+
+fn idle_slot(engine: &Engine) -> Option<usize> {
+    FOR_MOVER.into_iter().find(|&slot| engine.fetches[slot].progress == Progress::Idle)
+}

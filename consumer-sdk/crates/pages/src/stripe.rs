@@ -1,0 +1,103 @@
+//! One slab from each of several producers. A page has the same place in all of them.
+
+use std::time::{Duration, Instant};
+
+use crate::durability::{Columns, Layout, MAX_WIDTH};
+use crate::frames::Frames;
+use crate::stripes::Peer;
+
+/// How long a stripe waits for a replacement slab before its pages go elsewhere.
+const REPLACEMENT_TIME: Duration = Duration::from_secs(10);
+/// Differences in round trip below this are noise.
+const NEARNESS_STEP_MICROS: u128 = 200;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Seat {
+    pub peer: usize,
+    pub slab_id: u32,
+    /// Set while the slab is under notice: when half of the notice is over.
+    pub hurry_at: Option<Instant>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Column {
+    pub current: Option<Seat>,
+    /// The slab that `current` replaces, which can be read until its deadline.
+    pub former: Option<Seat>,
+}
+
+/// What a stripe's slabs are good for now.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Condition {
+    pub reachable: Columns,
+    pub formerly_reachable: Columns,
+    /// Reachable, trusted and not under notice. Only these take writes.
+    pub lasting: Columns,
+    pub is_whole: bool,
+    /// It has waited long enough to be made whole.
+    pub is_overdue: bool,
+}
+
+pub(crate) struct Stripe {
+    pub columns: Vec<Column>,
+    pub frames: Frames,
+    pub condition: Condition,
+    /// The columns, best to read from first.
+    pub order: [u8; MAX_WIDTH],
+    /// Of the farthest slab that a read needs.
+    pub distance: u128,
+    /// When a slab last became unreachable.
+    pub weakened_at: Instant,
+    whole_at: Instant,
+}
+
+impl Stripe {
+    pub fn new(layout: Layout, now: Instant) -> Self {
+        Self {
+            columns: vec![Column::default(); layout.width],
+            frames: Frames::new(layout.frames_per_stripe()),
+            condition: Condition::default(),
+            order: std::array::from_fn(|column| column as u8),
+            distance: 0,
+            weakened_at: now,
+            whole_at: now,
+        }
+    }
+
+    /// The columns whose current seat, and those whose former seat, passes the test.
+    pub fn select(&self, test: impl Fn(&Seat) -> bool) -> (Columns, Columns) {
+        let bit = |seat: &Option<Seat>| Columns::from(seat.as_ref().is_some_and(&test));
+        let add = |(current, former), column: &Column| {
+            (current << 1 | bit(&column.current), former << 1 | bit(&column.former))
+        };
+        self.columns.iter().rev().fold((0, 0), add)
+    }
+
+    /// Says whether its condition has changed.
+    pub fn survey(&mut self, layout: Layout, peers: &[Option<Peer>], now: Instant) -> bool {
+        let peer = |seat: &Seat| peers[seat.peer].as_ref().expect("a seat keeps its peer");
+        let (reachable, formerly_reachable) = self.select(|seat| peer(seat).is_up());
+        let (staying, _) = self.select(|seat| seat.hurry_at.is_none() && !peer(seat).is_corrupt);
+        let (hurrying, _) = self.select(|seat| seat.hurry_at.is_some_and(|at| at <= now));
+        let (lasting, before) = (reachable & staying, self.condition);
+        let is_whole = lasting == layout.all();
+        if is_whole || before.is_whole {
+            self.whole_at = now;
+        }
+        if before.reachable & !reachable | before.formerly_reachable & !formerly_reachable != 0 {
+            self.weakened_at = now;
+        }
+        let is_overdue = hurrying != 0 || self.whole_at + REPLACEMENT_TIME < now;
+        self.condition = Condition { reachable, formerly_reachable, lasting, is_whole, is_overdue };
+
+        let distance = |column: u8| {
+            let trusted = self.columns[usize::from(column)].current.as_ref().map(peer);
+            let round_trip = trusted.filter(|it| !it.is_corrupt).map(|it| it.round_trip);
+            round_trip.map_or(u128::MAX, |it| it.as_micros() / NEARNESS_STEP_MICROS)
+        };
+        // Among equals the data splits come first, which need no decoding.
+        self.order[..layout.width].sort_unstable_by_key(|&column| (distance(column), column));
+        self.distance = distance(self.order[layout.needed - 1]);
+        self.condition != before
+    }
+}

@@ -1,0 +1,159 @@
+//! The remote tier: the lease's stripes, the space in them, and the producers behind them.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use memtrade_transport::{Channel, Link};
+use memtrade_wire::frame::Extent;
+
+use crate::durability::{Columns, Layout};
+use crate::frames::{Place, UNITS_PER_FRAME};
+use crate::stripe::{Seat, Stripe};
+use crate::table::Entry;
+
+const LEAST_LATENESS: Duration = Duration::from_millis(1);
+const ROUND_TRIPS_UNTIL_LATE: u32 = 4;
+
+/// One producer's grant.
+pub(crate) struct Peer {
+    pub link: Arc<Link>,
+    pub channel: Option<Channel>,
+    pub round_trip: Duration,
+    /// It has returned bytes that it was not given.
+    pub is_corrupt: bool,
+}
+
+impl Peer {
+    pub fn is_up(&self) -> bool {
+        self.channel.as_ref().is_some_and(|channel| !channel.is_broken())
+    }
+}
+
+pub(crate) struct Stripes {
+    pub layout: Layout,
+    pub stripes: Vec<Stripe>,
+    /// Seats refer to these by position.
+    pub peers: Vec<Option<Peer>>,
+    /// A producer that owes an answer for longer is raced against another.
+    pub lateness: Duration,
+    /// Rises with each change to a stripe's condition.
+    pub changes: u64,
+    units_per_stripe: usize,
+    /// Where the last page went, and so likely the next.
+    favourite: Option<usize>,
+}
+
+impl Stripes {
+    pub fn new(layout: Layout, count: usize) -> Self {
+        Self {
+            layout,
+            stripes: (0..count).map(|_| Stripe::new(layout, Instant::now())).collect(),
+            peers: Vec::new(),
+            lateness: LEAST_LATENESS,
+            changes: 0,
+            units_per_stripe: layout.frames_per_stripe() * UNITS_PER_FRAME,
+            favourite: None,
+        }
+    }
+
+    /// Call it after any change to a seat or a peer.
+    pub fn survey(&mut self) {
+        let now = Instant::now();
+        for stripe in &mut self.stripes {
+            self.changes += u64::from(stripe.survey(self.layout, &self.peers, now));
+        }
+        let nearest = self.peers.iter().flatten().map(|peer| peer.round_trip).min();
+        self.lateness = LEAST_LATENESS.max(nearest.unwrap_or_default() * ROUND_TRIPS_UNTIL_LATE);
+        self.favourite = None;
+    }
+
+    pub fn number_of(&self, place: Place) -> usize {
+        place.unit() / self.units_per_stripe
+    }
+
+    pub fn stripe_of(&self, place: Place) -> &Stripe {
+        &self.stripes[self.number_of(place)]
+    }
+
+    pub fn frames(&self) -> usize {
+        self.stripes.len() * self.layout.frames_per_stripe()
+    }
+
+    /// In the stripes that are whole: how many frames are empty, and how many there are.
+    pub fn room(&self) -> (usize, usize) {
+        let whole = self.stripes.iter().filter(|stripe| stripe.condition.is_whole);
+        whole.fold((0, 0), |(empty, all), stripe| {
+            (empty + stripe.frames.empty(), all + self.layout.frames_per_stripe())
+        })
+    }
+
+    /// Space in the nearest stripe that has the most slabs, and at least `least_slabs`.
+    pub fn take(&mut self, sealed_bytes: usize, least_slabs: usize) -> Option<Place> {
+        let units = self.layout.units(sealed_bytes);
+        let slabs = |number: usize| self.stripes[number].condition.lasting.count_ones() as usize;
+        let fits = |&it: &usize| slabs(it) >= least_slabs && self.stripes[it].frames.fits(units);
+        let rank = |&it: &usize| (self.layout.width - slabs(it), self.stripes[it].distance);
+        let search = || (0..self.stripes.len()).filter(fits).min_by_key(rank);
+        let number = self.favourite.filter(fits).or_else(search)?;
+        self.favourite = Some(number);
+        let unit = self.stripes[number].frames.take(units)?;
+        Some(Place::at(number * self.units_per_stripe + unit))
+    }
+
+    /// Gives up the page's place here, if it has one.
+    pub fn free(&mut self, entry: &mut Entry) {
+        let Some(place) = entry.remote.take() else { return };
+        let (number, units) = (self.number_of(place), self.layout.units(entry.sealed_bytes()));
+        self.stripes[number].frames.free(place.unit() % self.units_per_stripe, units);
+        (entry.held, entry.formerly_held) = (0, 0);
+    }
+
+    /// Forgets splits that the page no longer has, and its place once too few are left.
+    pub fn strike(&mut self, entry: &mut Entry, current: Columns, former: Columns) {
+        entry.held &= !current;
+        entry.formerly_held &= !former;
+        if entry.local.is_none() && !self.layout.suffice(entry.held | entry.formerly_held) {
+            self.free(entry);
+        }
+    }
+
+    /// The page's splits that can be asked for now.
+    pub fn readable(&self, entry: &Entry) -> Columns {
+        let condition =
+            entry.remote.map(|place| self.stripe_of(place).condition).unwrap_or_default();
+        entry.held & condition.reachable | entry.formerly_held & condition.formerly_reachable
+    }
+
+    pub fn can_read(&self, entry: &Entry) -> bool {
+        self.layout.suffice(self.readable(entry))
+    }
+
+    /// Whether every split is on a slab that will last.
+    pub fn holds_in_full(&self, entry: &Entry) -> bool {
+        entry.held == self.layout.all()
+            && entry.remote.is_some_and(|place| self.stripe_of(place).condition.is_whole)
+    }
+
+    pub fn extent(&self, seat: Seat, place: Place, sealed_bytes: usize) -> Extent {
+        let offset = place.unit() % self.units_per_stripe * self.layout.unit_bytes();
+        let length = self.layout.split_bytes(sealed_bytes);
+        Extent { slab_id: seat.slab_id, offset: offset as u32, length: length as u32 }
+    }
+
+    pub fn channel(&mut self, seat: Seat) -> Option<&mut Channel> {
+        self.peers[seat.peer].as_mut()?.channel.as_mut()
+    }
+
+    pub fn channels(&self) -> impl Iterator<Item = &Channel> {
+        self.peers.iter().flatten().filter_map(|peer| peer.channel.as_ref())
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.channels().all(Channel::is_idle)
+    }
+
+    /// Sends what the channels have gathered.
+    pub fn send(&mut self) {
+        self.peers.iter_mut().flatten().flat_map(|peer| &mut peer.channel).for_each(Channel::send);
+    }
+}

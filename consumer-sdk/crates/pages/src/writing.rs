@@ -1,0 +1,219 @@
+//! A page's way down: sealed into local memory, then sent to a stripe, saved to disk, or both.
+//!
+//! It keeps its local copy until it is safe elsewhere. So no caller waits for parity or for an
+//! acknowledgement, and a write that fails is simply placed again.
+
+use std::time::Instant;
+
+use memtrade_transport::Task;
+
+use crate::durability::each_column;
+use crate::engine::Engine;
+use crate::frames::Place;
+use crate::local::{Stage, WINDOW_FRAMES};
+use crate::spill::RUN_PAGES;
+use crate::table::{Entry, Ticket};
+use crate::{PAGE_BYTES, Page};
+
+/// Writers leave these to the mover, which may have to make way for them.
+pub(crate) const RESERVED_FRAMES: usize = 128;
+/// This many leave at once. Fewer wait a moment for the mover.
+const BATCH_PAGES: usize = 32;
+
+impl Engine {
+    pub fn has_room_to_write(&self) -> bool {
+        self.local.empty_frames() > RESERVED_FRAMES && self.leaving.len() < WINDOW_FRAMES
+    }
+
+    /// False, with the page as it was, if there is no room.
+    #[must_use]
+    pub fn write(&mut self, page: u32, bytes: &Page) -> bool {
+        let is_zeros = *bytes == [0; PAGE_BYTES];
+        if !is_zeros && !self.has_room_to_write() {
+            return false;
+        }
+        self.discard(page);
+        self.counts.page_writes += 1;
+        self.counts.zero_writes += u64::from(is_zeros);
+        if is_zeros {
+            return true;
+        }
+        let (seal, sealed) = self.codec.seal(bytes);
+        let (version, tag, length) = (seal.version, seal.tag, seal.length);
+        let local = Some(self.local.put(sealed, true));
+        self.table[page] = Entry { version, tag, length, local, ..Entry::default() };
+        if self.resting.len() == self.resting.capacity() {
+            self.resting.retain(|&ticket| self.table.is_current(ticket));
+        }
+        self.resting.push_back(self.table.ticket(page));
+        while self.local.is_pool_overfull() && self.turn_out_oldest() {}
+        if self.leaving.len() >= BATCH_PAGES {
+            self.push_out();
+        }
+        true
+    }
+
+    pub fn discard(&mut self, page: u32) {
+        // An entry that was never used is not even touched, so it takes no memory.
+        if !self.table[page].is_zeros() {
+            self.drop_local_copy(page);
+            self.remote.free(&mut std::mem::take(&mut self.table[page]));
+        }
+    }
+
+    /// Starts the pool's oldest page on its way. False if there is none.
+    pub fn turn_out_oldest(&mut self) -> bool {
+        while let Some(ticket) = self.resting.pop_front() {
+            if self.table.is_current(ticket) {
+                self.queue(ticket.page, Stage::Leaving);
+                return true;
+            }
+        }
+        false
+    }
+
+    pub fn queue(&mut self, page: u32, stage: Stage) {
+        self.local.set_stage(self.local_place(page), stage);
+        match stage {
+            Stage::Leaving => self.leaving.push_back(self.table.ticket(page)),
+            _ => self.saving.push(self.table.ticket(page)),
+        }
+    }
+
+    fn local_place(&self, page: u32) -> Place {
+        self.table[page].local.expect("a page in transit has a local copy")
+    }
+
+    fn drop_local_copy(&mut self, page: u32) {
+        let entry = &mut self.table[page];
+        if let Some(place) = entry.local.take() {
+            self.local.free(place, entry.sealed_bytes());
+            self.remote.strike(entry, 0, 0);
+        }
+    }
+
+    /// Moves every page in transit as far as it can go without waiting.
+    pub fn push_out(&mut self) {
+        self.receive();
+        let now = Instant::now();
+        for _ in 0..self.leaving.len() {
+            let Some(ticket) = self.leaving.pop_front() else { break };
+            if self.table.is_current(ticket) && !self.dispatch(ticket.page, now) {
+                self.leaving.push_front(ticket);
+                break;
+            }
+        }
+        self.remote.send();
+        self.save();
+    }
+
+    /// False if the page has to wait.
+    fn dispatch(&mut self, page: u32, now: Instant) -> bool {
+        let (layout, can_spill) = (self.remote.layout, self.can_spill());
+        let entry = &mut self.table[page];
+        if entry.remote.is_none() && !(self.is_endangered && can_spill) {
+            let least_slabs = if can_spill { layout.width } else { layout.needed };
+            entry.remote = self.remote.take(entry.sealed_bytes(), least_slabs);
+            // In a full tier it is the oldest pages that go to disk, which the mover sees to.
+            let must_wait = || !can_spill || self.is_tiered() && self.remote.room().1 > 0;
+            if self.table[page].remote.is_none() && must_wait() {
+                return false;
+            }
+        }
+        match self.table[page].remote.map_or(Some(0), |place| self.send_splits(page, place, now)) {
+            None => return false,
+            Some(0) => self.settle(page),
+            Some(sent) => self.local.set_stage(self.local_place(page), Stage::Sending(sent)),
+        }
+        true
+    }
+
+    /// Sends the splits that the stripe lacks and says how many, or None while a channel is full.
+    fn send_splits(&mut self, page: u32, place: Place, now: Instant) -> Option<u8> {
+        let (entry, number) = (self.table[page], self.remote.number_of(place));
+        let lacking = self.remote.stripes[number].condition.lasting & !entry.held;
+        for column in each_column(lacking) {
+            let seat = self.remote.stripes[number].columns[column].current?;
+            self.remote.channel(seat).filter(|channel| channel.has_room(now))?;
+        }
+        let length = entry.sealed_bytes();
+        self.erasure.cut(self.local.get(self.local_place(page), length), &mut self.splits);
+        for column in each_column(lacking) {
+            let split = &self.splits[self.erasure.span(column, length)];
+            if self.remote.layout.is_coded() {
+                *self.table.split_tag(page, column) =
+                    self.codec.split_tag(entry.version, column, split);
+            }
+            let seat = self.remote.stripes[number].columns[column].current?;
+            let extent = self.remote.extent(seat, place, length);
+            self.remote.channel(seat)?.write(extent, split, self.table.ticket(page).to_mark());
+            self.counts.sent_bytes += split.len() as u64;
+        }
+        Some(lacking.count_ones() as u8)
+    }
+
+    pub fn take_acknowledgement(&mut self, peer: usize, task: Task, has_landed: bool) {
+        let ticket = Ticket::from_mark(task.mark);
+        if !self.table.is_current(ticket) {
+            return;
+        }
+        let (local, entry) = (self.local_place(ticket.page), &mut self.table[ticket.page]);
+        if let Some(place) = entry.remote.filter(|_| has_landed) {
+            // Its slab may have been replaced since the split was sent.
+            let stripe = self.remote.stripe_of(place);
+            let (current, former) =
+                stripe.select(|seat| seat.peer == peer && seat.slab_id == task.extent.slab_id);
+            entry.held |= current;
+            entry.formerly_held |= former;
+        }
+        match self.local.stage(local) {
+            Stage::Sending(left @ 2..) => self.local.set_stage(local, Stage::Sending(left - 1)),
+            _ => self.settle(ticket.page),
+        }
+    }
+
+    /// Decides what a page still needs, once the producers have done what they can.
+    fn settle(&mut self, page: u32) {
+        let entry = &self.table[page];
+        let wants_disk =
+            self.writes_through || self.is_endangered || !self.remote.holds_in_full(entry);
+        if wants_disk && !entry.is_on_disk && self.can_spill() {
+            self.queue(page, Stage::Saving);
+        } else if entry.is_on_disk || self.remote.can_read(entry) {
+            self.drop_local_copy(page);
+        } else {
+            self.remote.free(&mut self.table[page]);
+            self.queue(page, Stage::Leaving);
+        }
+    }
+
+    fn save(&mut self) {
+        let mut tickets = std::mem::take(&mut self.saving);
+        tickets.retain(|&ticket| self.table.is_current(ticket));
+        tickets.sort_unstable_by_key(|ticket| ticket.page);
+        let runs = tickets.chunk_by(|one, next| one.page + 1 == next.page);
+        runs.flat_map(|run| run.chunks(RUN_PAGES)).for_each(|run| self.save_run(run));
+        tickets.clear();
+        self.saving = tickets;
+    }
+
+    fn save_run(&mut self, run: &[Ticket]) {
+        let sealed = run.iter().map(|ticket| {
+            let entry = &self.table[ticket.page];
+            self.local.get(entry.local.expect("it is in transit"), entry.sealed_bytes())
+        });
+        let is_saved = self.spill.as_mut().is_some_and(|it| it.write(run[0].page, sealed).is_ok());
+        if !is_saved {
+            self.spill_failed_at = Some(Instant::now());
+            self.counts.disk_errors += 1;
+            return run.iter().for_each(|ticket| self.queue(ticket.page, Stage::Leaving));
+        }
+        for &Ticket { page, .. } in run {
+            self.table[page].is_on_disk = true;
+            if self.local.stage(self.local_place(page)) == Stage::Descending {
+                self.remote.free(&mut self.table[page]);
+            }
+            self.drop_local_copy(page);
+        }
+    }
+}

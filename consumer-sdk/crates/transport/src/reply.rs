@@ -1,0 +1,70 @@
+//! A producer's reply, checked against the request that it answers.
+
+use std::time::Duration;
+
+use memtrade_wire::WireError;
+use memtrade_wire::frame::{Header, Kind, Outcome};
+
+use crate::connection::TransportError;
+
+pub(crate) enum Reply<'a> {
+    Done(Results<'a>),
+    Throttled(Duration),
+}
+
+/// A reply whose outcomes and length have been checked against its request.
+pub(crate) struct Results<'a> {
+    outcomes: &'a [u8],
+    data: &'a [u8],
+}
+
+impl<'a> Results<'a> {
+    /// The next extent's `length` bytes (none, for a write), or None if its slab is gone.
+    pub fn take(&mut self, length: usize) -> Option<&'a [u8]> {
+        let outcome = *self.outcomes.split_off_first()?;
+        if outcome == Outcome::Ok as u8 { self.data.split_off(..length) } else { None }
+    }
+}
+
+impl<'a> Reply<'a> {
+    /// `expected` is how many bytes each extent of request `tag` brings back.
+    pub fn decode(
+        header: &Header,
+        body: &'a [u8],
+        tag: u32,
+        expected: impl ExactSizeIterator<Item = u32>,
+    ) -> Result<Self, TransportError> {
+        if header.tag != tag {
+            return Err(WireError::Malformed("the reply is to another request").into());
+        }
+        match header.kind {
+            Kind::Done => {
+                let (outcomes, data) = body.split_at(usize::from(header.count));
+                check_results(expected, outcomes, data)?;
+                Ok(Self::Done(Results { outcomes, data }))
+            }
+            Kind::Throttled => {
+                let micros = body.first_chunk().copied().map_or(0, u32::from_le_bytes);
+                // A floor, so that a producer that always says zero cannot make us spin.
+                Ok(Self::Throttled(Duration::from_micros(micros.max(100).into())))
+            }
+            Kind::Fenced => Err(TransportError::Fenced),
+            _ => Err(WireError::Malformed("not a reply").into()),
+        }
+    }
+}
+
+fn check_results(
+    expected: impl ExactSizeIterator<Item = u32>,
+    outcomes: &[u8],
+    data: &[u8],
+) -> Result<(), WireError> {
+    let (count, mut promised_bytes) = (expected.len(), 0);
+    for (length, &outcome) in expected.zip(outcomes) {
+        if Outcome::decode(outcome)? == Outcome::Ok {
+            promised_bytes += length as usize;
+        }
+    }
+    let fits = outcomes.len() == count && data.len() == promised_bytes;
+    fits.then_some(()).ok_or(WireError::Malformed("the reply does not fit the request"))
+}
