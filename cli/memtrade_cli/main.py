@@ -22,6 +22,7 @@ COMMANDS = {
     "lease": "Lease memory, and renew, resize or release it.",
     "gateway": None,
     "swap": "Use leased memory as swap, or as a block device.",
+    "run": None,
     "account": "Your balance and statements; for the operator, accounts, tokens and money.",
     "broker": "Run the broker, which matches leases to producers and keeps the ledger.",
     "producer": "Lend this machine's idle memory.",

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from memtrade_producer import control
+from memtrade_producer.exclusion import harvester_present
 from memtrade_producer.harvest.loop import Harvest, harvesting, plan_harvest
 from memtrade_producer.harvest.reports import Event, HarvesterStatus
 from memtrade_producer.journal import Journal
@@ -43,6 +44,8 @@ def run(
         journal = stack.enter_context(Journal(state.path, settings.kernel_root))
         plan = plan_harvest(settings, must_run=True, dry_run=dry_run)
         if not dry_run:
+            # Before its own swap is set up, so that a refusal changes nothing.
+            stack.enter_context(harvester_present(settings.kernel_root))
             stack.enter_context(managed_swap(settings, journal))
         harvest = stack.enter_context(
             harvesting(

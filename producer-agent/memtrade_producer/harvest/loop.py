@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from memtrade_producer.exclusion import harvester_present
 from memtrade_producer.harvest import targets
 from memtrade_producer.harvest.cgroups import open_cgroup
 from memtrade_producer.harvest.launch import launched
@@ -144,6 +145,8 @@ def harvesting(
     """Open the metrics and start the commands. Harvesting begins with `Harvest.running`."""
     harvest = Harvest(settings, wake)
     with contextlib.ExitStack() as stack:
+        if plan and not (dry_run or settings.observe):
+            stack.enter_context(harvester_present(settings.kernel_root))
         for service, target in plan:
             if metric := open_metric(service, settings.epoch):
                 stack.callback(metric.close)

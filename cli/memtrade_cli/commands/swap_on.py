@@ -1,0 +1,164 @@
+"""`memtrade swap on` and `off`, and what `memtrade run` shares with them."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from memtrade_cli import lease_options as options
+from memtrade_cli.connection import chosen_zone, connect
+from memtrade_cli.output import (
+    ConfigOption,
+    JsonOption,
+    TokenOption,
+    UrlOption,
+    print_json,
+    print_line,
+)
+from memtrade_cli.swap import server
+from memtrade_protocol import units
+from memtrade_protocol.client import BrokerClient
+from memtrade_protocol.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from memtrade_cli.swap.switch import TurnedOff
+
+# Above disks (negative) and distributions' own zram (100).
+DEFAULT_PRIORITY = 1000
+MAX_PRIORITY = 32_767
+MIN_SIZE_BYTES = units.MIB
+POOL_SHARE = 1 / 16
+MAX_DEFAULT_POOL_BYTES = 256 * units.MIB
+SHUTDOWN_WAIT_SECONDS = 300.0
+
+PoolOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SIZE",
+        help="Keep this much of the newest pages here, compressed. "
+        "Default: a sixteenth of the swap, up to 256MiB.",
+    ),
+]
+
+
+def swap_store(size: str, *, pool: str | None, **flags: Any) -> dict[str, Any]:
+    options.parse_slabs(size)
+    if (size_bytes := units.parse_size(size)) < MIN_SIZE_BYTES:
+        raise InvalidInput(f"swap cannot be {size}; ask for 1MiB or more")
+    usual_pool_bytes = min(int(size_bytes * POOL_SHARE), MAX_DEFAULT_POOL_BYTES)
+    return server.store_settings(size, pool=usual_pool_bytes if pool is None else pool, **flags)
+
+
+def swap_settings(broker: BrokerClient, store: dict[str, Any]) -> dict[str, Any]:
+    from memtrade_cli.swap import record
+
+    settings = server.server_settings(broker, store, record.SOCKET, as_swap=True, device=True)
+    return settings | {"stops_on_hangup": False}
+
+
+def on(
+    size: Annotated[str, typer.Argument(metavar="SIZE", help="Of the swap, such as 2GiB.")],
+    durability: server.DurabilityOption = None,
+    pool: PoolOption = None,
+    remote: server.RemoteOption = None,
+    spill: server.SpillOption = "auto",
+    compress: server.CompressOption = True,
+    prefetch: server.PrefetchOption = True,
+    priority: Annotated[
+        int, typer.Option(min=0, max=MAX_PRIORITY, help="The kernel fills higher ones first.")
+    ] = DEFAULT_PRIORITY,
+    timeout: server.TimeoutOption = None,
+    patience: server.PatienceOption = None,
+    duration: server.DurationOption = None,
+    name: server.NameOption = "swap",
+    zone: options.ZoneOption = None,
+    risk: options.RiskOption = None,
+    max_price: options.MaxPriceOption = None,
+    max_latency: options.MaxLatencyOption = None,
+    bandwidth: options.BandwidthOption = None,
+    weight: options.WeightOption = None,
+    queue: server.QueueOption = None,
+    as_json: JsonOption = False,
+    url: UrlOption = None,
+    token: TokenOption = None,
+    allow_http: server.AllowHttpOption = False,
+    ca_file: server.CaFileOption = None,
+    config: ConfigOption = None,
+) -> None:
+    """Lease memory and make it swap for the whole machine. Needs root.
+
+    It stays on, and is billed, until `memtrade swap off` or a shutdown.
+    """
+    from memtrade_cli.swap import switch
+
+    store = swap_store(
+        size,
+        durability=durability,
+        pool=pool,
+        remote=remote,
+        spill=spill,
+        compress=compress,
+        prefetch=prefetch,
+        timeout=timeout,
+        patience=patience,
+        duration=duration,
+        name=name,
+        zone=chosen_zone(zone, config),
+        risk=risk,
+        max_price=max_price,
+        max_latency=max_latency,
+        bandwidth=bandwidth,
+        weight=weight,
+        queue=queue,
+    )
+    switch.require_machine("turning swap on")
+    with connect(url, token, config, allow_http=allow_http or None, ca_file=ca_file) as broker:
+        settings = swap_settings(broker, store)
+    ready = switch.turn_on(settings, priority)
+    if as_json:
+        print_json(ready)
+    else:
+        print_line(describe_on(ready))
+        print_line(
+            "Swap is machine-wide: any program's pages may go there until `memtrade swap off`."
+        )
+
+
+def off(
+    as_json: JsonOption = False,
+    from_unit: Annotated[bool, typer.Option("--from-unit", hidden=True)] = False,
+) -> None:
+    """Bring every page home and release the lease. Needs root.
+
+    If the pages would not fit in memory, the swap stays on.
+    """
+    from memtrade_cli.swap import record, switch
+
+    outcome = None
+    if record.DIRECTORY.exists():
+        switch.require_machine("turning swap off")
+        outcome = switch.turn_off(SHUTDOWN_WAIT_SECONDS if from_unit else 0, from_unit=from_unit)
+    if as_json:
+        print_json(
+            {"state": "off", "was_on": outcome is not None} | (vars(outcome) if outcome else {})
+        )
+    else:
+        print_line(describe_off(outcome))
+
+
+def describe_on(ready: dict[str, Any]) -> str:
+    return (
+        f"Swapping to {ready['device']}: {units.format_size(ready['size_bytes'])} "
+        f"on lease {ready['lease_id']} ({ready['durability']})."
+    )
+
+
+def describe_off(outcome: "TurnedOff | None") -> str:
+    if outcome is None:
+        return "Swap on leased memory is already off."
+    said = f"Swap is off, and {units.format_size(outcome.returned_bytes)} came home."
+    if outcome.had_died:
+        said = "Swap is off. Its server had died, so its lease runs until it expires."
+    if outcome.lost_bytes:
+        lost = units.format_size(outcome.lost_bytes)
+        said += f" Up to {lost} was lost, and a program that touches it gets SIGBUS."
+    return said

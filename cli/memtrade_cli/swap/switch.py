@@ -1,0 +1,144 @@
+"""Turns swap on leased memory on and off."""
+
+import contextlib
+import os
+import signal
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from memtrade_cli.interrupts import interrupt_on_termination
+from memtrade_cli.swap import confinement, machine, record, server, shutdown
+from memtrade_cli.swap.record import Process, Record
+from memtrade_producer.exclusion import refuse_beside_harvester
+from memtrade_producer.swap.state import why_swapoff_would_not_fit
+from memtrade_producer.swap.system import TOOL_TIMEOUT_SECONDS, SwapFailed, run_tool
+from memtrade_protocol.errors import MemtradeError
+from memtrade_protocol.units import KIB
+
+LABEL = "memtrade-leased"
+# Pages come home one round trip at a time, perhaps from a slow producer.
+SLOWEST_SWAPOFF_BYTES_PER_SECOND = 64 * KIB
+STOP_TIMEOUT_SECONDS = 120.0
+STOP_POLL_SECONDS = 0.05
+ROOM_POLL_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class TurnedOff:
+    returned_bytes: int
+    lost_bytes: int
+    had_died: bool
+
+
+def require_machine(action: str) -> None:
+    machine.require_root(action)
+    machine.require_host()
+    machine.require_swap_support()
+
+
+def turn_on(settings: dict[str, Any], priority: int, *, for_run: bool = False) -> dict[str, Any]:
+    """Returns what the server said when it was ready. A failure undoes every step."""
+    with record.changing(), interrupt_on_termination():
+        if earlier := record.load():
+            area = earlier.require_working()
+            raise SwapFailed(f"swap is already on, at {area.path}; use it, or `memtrade swap off`")
+        shutdown.cancel()  # An `off` that was killed may have left its unit.
+        state = Record(run=Process.of(os.getpid()) if for_run else None)
+        try:
+            state.save()
+            return _set_up(state, settings, priority)
+        except BaseException as error:
+            try:
+                _take_down(state)
+                shutdown.cancel()
+            except MemtradeError as second:
+                raise SwapFailed(f"{error}; undoing that failed too: {second}") from error
+            raise
+
+
+def _set_up(state: Record, settings: dict[str, Any], priority: int) -> dict[str, Any]:
+    refuse_beside_harvester(Path("/"))
+    machine.load_nbd()
+    with machine.in_root_cgroups():
+        process, ready = server.start_server(settings, record.LOG)
+        state.server, state.device = Process.of(process.pid), Path(ready["device"])
+    if settings["store"]["prefetch"]:
+        state.page_cluster = machine.page_cluster()
+    state.save()
+    run_tool("mkswap", "--label", LABEL, state.device)
+    if state.page_cluster:
+        machine.stop_readahead()
+    shutdown.register()
+    run_tool("swapon", "--discard", "--priority", priority, state.device)
+    return ready
+
+
+def turn_off(
+    wait_seconds: float = 0, *, from_unit: bool = False, for_run: bool = False
+) -> TurnedOff | None:
+    """None if it was off. It stays on unless its pages fit in memory within `wait_seconds`."""
+    with record.changing():
+        if (state := record.load()) is None:
+            return None
+        if for_run and state.run != Process.of(os.getpid()):
+            return None  # Someone has turned ours off, and another one on.
+        _await_room(state, wait_seconds)
+        outcome = _take_down(state)
+        if not from_unit:
+            shutdown.cancel()
+    confinement.remove_abandoned()
+    return outcome
+
+
+def _await_room(state: Record, wait_seconds: float) -> None:
+    deadline_seconds = time.monotonic() + wait_seconds
+    # A dead server's pages cannot come back, and so need no room.
+    while state.server and state.server.is_running and (area := state.area()):
+        if (reason := why_swapoff_would_not_fit(area)) is None:
+            return
+        if time.monotonic() >= deadline_seconds:
+            raise SwapFailed(
+                f"the swap stays on, because {reason}; "
+                "end some programs, then run `memtrade swap off`"
+            )
+        time.sleep(ROOM_POLL_SECONDS)
+
+
+def _take_down(state: Record) -> TurnedOff:
+    used_bytes = 0
+    if area := state.area():
+        used_bytes = area.used_bytes
+        reading_seconds = used_bytes / SLOWEST_SWAPOFF_BYTES_PER_SECOND
+        run_tool("swapoff", area.path, timeout_seconds=TOOL_TIMEOUT_SECONDS + reading_seconds)
+    if state.page_cluster:
+        machine.restore_readahead(state.page_cluster)
+    had_died = state.server is not None and not state.server.is_running
+    lost_bytes = used_bytes if had_died else min(_unreadable_bytes(), used_bytes)
+    if state.server and not had_died:
+        _stop(state.server)
+    record.FILE.unlink(missing_ok=True)
+    return TurnedOff(used_bytes - lost_bytes, lost_bytes, had_died)
+
+
+def _unreadable_bytes() -> int:
+    """swapoff succeeds even where a page cannot be read, so only the server knows."""
+    with contextlib.suppress(MemtradeError):
+        failed_reads: int = server.server_status(record.SOCKET)["failed_reads"]
+        return failed_reads * machine.STORE_PAGE_BYTES
+    return 0
+
+
+def _stop(process: Process) -> None:
+    """The server detaches its device and releases its lease."""
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(process.pid, signal.SIGTERM)
+    deadline_seconds = time.monotonic() + STOP_TIMEOUT_SECONDS
+    while process.is_running:
+        if time.monotonic() > deadline_seconds:
+            raise SwapFailed(
+                f"the swap server (pid {process.pid}) has not stopped; see {record.LOG}, "
+                "then run `memtrade swap off`"
+            )
+        time.sleep(STOP_POLL_SECONDS)

@@ -1,0 +1,83 @@
+"""What `memtrade run` and `swap on` do before they touch the machine. tests/kernel has the rest."""
+
+import os
+import pty
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.commands import Shell
+
+shell = Shell()
+SUPERVISOR = """
+import fcntl, os, sys, termios
+from memtrade_cli.swap.foreground import run_to_end
+if os.isatty(0):
+    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+sys.exit(run_to_end(sys.argv[1:], os.environ, lambda: None))
+"""
+# Names each signal that it gets and who sent it, and ends at SIGTERM.
+LISTENER = """
+import os, signal
+heard = {signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGTERM}
+print("ready", len(signal.pthread_sigmask(signal.SIG_BLOCK, heard)), flush=True)
+while (got := signal.sigwaitinfo(heard)).si_signo != signal.SIGTERM:
+    print(signal.Signals(got.si_signo).name, got.si_pid == os.getppid(), flush=True)
+raise SystemExit(42)
+"""
+
+
+def supervised(*command, **options):
+    return subprocess.Popen(
+        [sys.executable, "-c", SUPERVISOR, *command],
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        **options,
+    )
+
+
+def test_each_signal_reaches_the_command_once_and_its_status_comes_back():
+    keyboard, terminal = pty.openpty()
+    with supervised(sys.executable, "-c", LISTENER, stdin=terminal) as process:
+        assert process.stdout.readline() == "ready 0\n"
+        os.write(keyboard, b"\x03")
+        assert process.stdout.readline() == "SIGINT False\n"
+        process.send_signal(signal.SIGUSR1)
+        assert process.stdout.readline() == "SIGUSR1 True\n"
+        os.close(keyboard)
+        assert process.stdout.readline() == "SIGHUP True\n"
+        process.terminate()
+        assert (process.stdout.read(), process.wait()) == ("", 42)
+    os.close(terminal)
+
+
+def test_a_command_that_a_signal_ends_is_reported_as_a_shell_would():
+    with supervised("sh", "-c", "kill -KILL $$", stdin=subprocess.DEVNULL) as process:
+        assert process.wait() == 128 + signal.SIGKILL
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ("run --local 512 -- true", "such as 512MiB"),
+        ("run --local 1g --durability ec:2+1 -- true", "add --swap"),
+        ("swap on 2", "add a unit"),
+    ],
+)
+def test_a_mistake_gets_one_line_with_the_remedy(arguments, complaint):
+    assert complaint in shell.complaint(*arguments.split())
+
+
+def test_a_missing_program_is_found_out_before_anything_is_leased():
+    result = shell.attempt("run", "--local", "1g", "--", "/dev/null/program")
+    assert (result.returncode, result.stderr.count("\n")) == (127, 1)
+
+
+def test_swap_needs_no_extra():
+    script = "import sys, memtrade_cli.swap.switch, memtrade_cli.commands.run; print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert "memtrade_producer.swap" in imported
+    assert not {"prometheus_client", "numpy", "sqlalchemy"} & set(imported)
