@@ -111,6 +111,7 @@ def _add_programs(python: python_tree.Interpreter, roots: dict[str, Path], targe
     for built, destination in {
         "lib_core.so": roots["common"] / python.site_packages / "memtrade/_core.abi3.so",
         "memtrade-gateway": roots["common"] / programs / "memtrade-gateway",
+        "memtrade-swapd": roots["common"] / programs / "memtrade-swapd",
         "memtrade-slabd": roots["producer"] / programs / "memtrade-slabd",
     }.items():
         native.install_program(target, built, destination)

@@ -10,7 +10,10 @@ from pathlib import Path
 from infra.deb.tools import fail, files_in, run
 
 NOTICE_NAMES = re.compile(r"LICEN[CS]E|COPYING|COPYRIGHT|NOTICE|UNLICENSE", re.IGNORECASE)
-CRATES = {"common": ("memtrade-python", "memtrade-gateway"), "producer": ("memtrade-slabd",)}
+CRATES = {
+    "common": ("memtrade-python", "memtrade-gateway", "memtrade-swapd"),
+    "producer": ("memtrade-slabd",),
+}
 APACHE = "Memtrade is under the Apache License 2.0: /usr/share/common-licenses/Apache-2.0"
 GPL = "Silo is under the GNU GPL, version 2 only: /usr/share/common-licenses/GPL-2"
 RUST = "Rust's standard library: MIT OR Apache-2.0, copyright The Rust Project Contributors"

@@ -86,6 +86,7 @@ def test_a_broker_is_used_upgraded_and_purged_without_a_trace(server):
 def test_a_producer_needs_no_broker_package_and_stays_until_its_changes_are_undone(server):
     server.output(install("first", "{common,producer}"))
     assert "gateway" in server.output("memtrade --help")
+    server.output("test -x /usr/lib/memtrade/bin/memtrade-swapd")
     assert "/usr/lib/memtrade/bin/memtrade-slabd" in server.run("memtrade producer doctor").stdout
     assert "memtrade-broker package" in server.run("memtrade broker serve").stderr
     journal = "/var/lib/memtrade-producer/journal.json"
