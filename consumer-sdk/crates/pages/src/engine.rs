@@ -68,7 +68,7 @@ impl Engine {
             spill_failed_at: None,
             writes_through: matches!(durability, Durability::Disk(_)),
             is_endangered: false,
-            resting: VecDeque::with_capacity(2 * pool_frames * UNITS_PER_FRAME + 1),
+            resting: VecDeque::with_capacity(QUEUE_TICKETS + 2 * pool_frames * UNITS_PER_FRAME),
             leaving: VecDeque::with_capacity(QUEUE_TICKETS),
             saving: Vec::with_capacity(QUEUE_TICKETS),
             fetches: (0..FETCHES).map(|_| Fetch::new(erasure.new_buffer())).collect(),
