@@ -1,4 +1,4 @@
-"""Lease idle memory and use it as an encrypted cache.
+"""Lease idle memory and use it as an encrypted cache, or as a far region of memory.
 
 >>> with memtrade.Client() as market, market.cache("256MiB") as cache:
 ...     cache.set("user:1", b"...", ttl=60)
@@ -8,7 +8,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from memtrade._errors import CacheClosed
+from memtrade._errors import CacheClosed, PagingError, RegionClosed, RegionUnavailable
 from memtrade_protocol.errors import (
     BrokerError,
     BrokerUnavailable,
@@ -27,6 +27,7 @@ __all__ = [
     "Advice",
     "AsyncCache",
     "AsyncClient",
+    "AsyncRegion",
     "AsyncSharedCache",
     "BrokerError",
     "BrokerUnavailable",
@@ -41,9 +42,14 @@ __all__ = [
     "MissRatioCurve",
     "NoCapacity",
     "NotFound",
+    "PagingError",
     "PagingStats",
     "ProducerStats",
     "RateLimited",
+    "Region",
+    "RegionClosed",
+    "RegionStats",
+    "RegionUnavailable",
     "SharedCache",
     "SharedCacheStats",
     "Unauthorized",
@@ -53,11 +59,13 @@ __all__ = [
 if TYPE_CHECKING:
     from memtrade._async_cache import AsyncCache
     from memtrade._async_client import AsyncClient
+    from memtrade._async_region import AsyncRegion
     from memtrade._cache import Cache
     from memtrade._client import Client
     from memtrade._curve import MissRatioCurve
     from memtrade._paging_stats import PagingStats, ProducerStats
     from memtrade._purchasing import Advice
+    from memtrade._region import Region, RegionStats
     from memtrade._shared.async_cache import AsyncSharedCache
     from memtrade._shared.cache import SharedCache
     from memtrade._shared.stats import SharedCacheStats
@@ -68,6 +76,7 @@ else:
         "Advice": "_purchasing",
         "AsyncCache": "_async_cache",
         "AsyncClient": "_async_client",
+        "AsyncRegion": "_async_region",
         "AsyncSharedCache": "_shared.async_cache",
         "Cache": "_cache",
         "CacheStats": "_stats",
@@ -75,6 +84,8 @@ else:
         "MissRatioCurve": "_curve",
         "PagingStats": "_paging_stats",
         "ProducerStats": "_paging_stats",
+        "Region": "_region",
+        "RegionStats": "_region",
         "SharedCache": "_shared.cache",
         "SharedCacheStats": "_shared.stats",
     }

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from memtrade._async_cache import AsyncCache, AsyncCalls
+from memtrade._async_region import AsyncRegion
 from memtrade._client import Client
 from memtrade._options import DEFAULT_DURATION, CacheOptions, Duration, LeaseOptions, Size
+from memtrade._paging import PagingOptions
 from memtrade._shared.plan import DEFAULT_LINGER, SharedCacheOptions
 from memtrade._workers import Workers
 from memtrade_protocol import models
@@ -20,7 +22,7 @@ BROKER_WORKERS = 4
 # An open can wait in the market's queue for hours, so opens have workers of their own.
 OPEN_WORKERS = 16
 
-Opened = TypeVar("Opened", bound=AsyncCalls)
+Opened = TypeVar("Opened", bound=AsyncCalls | AsyncRegion)
 
 
 class AsyncClient:
@@ -48,9 +50,9 @@ class AsyncClient:
 
     def cache(
         self, size: Size, duration: Duration = DEFAULT_DURATION, **options: Unpack[CacheOptions]
-    ) -> "OpeningCache[AsyncCache]":
+    ) -> "Opening[AsyncCache]":
         """As `Client.cache`. Await the result, or enter it with `async with`."""
-        return OpeningCache(
+        return Opening(
             self._open(lambda: AsyncCache(self._client.cache(size, duration, **options)))
         )
 
@@ -63,7 +65,7 @@ class AsyncClient:
         secret: str | bytes,
         linger: Duration = DEFAULT_LINGER,
         **options: Unpack[SharedCacheOptions],
-    ) -> "OpeningCache[AsyncSharedCache]":
+    ) -> "Opening[AsyncSharedCache]":
         """As `Client.shared_cache`. Await the result, or enter it with `async with`."""
 
         def attach() -> "AsyncSharedCache":
@@ -75,10 +77,25 @@ class AsyncClient:
                 )
             )
 
-        return OpeningCache(self._open(attach))
+        return Opening(self._open(attach))
 
-    async def _open(self, open_cache: Callable[[], Opened]) -> Opened:
-        opening = self._openers.submit(open_cache)
+    def region(
+        self,
+        size: Size,
+        duration: Duration | None = None,
+        *,
+        local: Size | None = None,
+        **options: Unpack[PagingOptions],
+    ) -> "Opening[AsyncRegion]":
+        """As `Client.region`. Await the result, or enter it with `async with`."""
+
+        def open_region() -> AsyncRegion:
+            return AsyncRegion(self._client.region(size, duration, local=local, **options))
+
+        return Opening(self._open(open_region))
+
+    async def _open(self, open_one: Callable[[], Opened]) -> Opened:
+        opening = self._openers.submit(open_one)
         try:
             return await asyncio.wrap_future(opening)
         except asyncio.CancelledError:
@@ -109,7 +126,7 @@ class AsyncClient:
         return await self._workers.run(self._client.events, lease_id, starting_after=starting_after)
 
     async def close(self) -> None:
-        """Close the client and its caches, even if this call is cancelled."""
+        """Close the client and its caches and regions, even if this call is cancelled."""
         closing = self._workers.submit(self._client.close)
         self._workers.retire()
         self._openers.retire()
@@ -127,7 +144,7 @@ class AsyncClient:
         return f"<AsyncClient {self.url}>"
 
 
-class OpeningCache(Coroutine[Any, Any, Opened]):
+class Opening(Coroutine[Any, Any, Opened]):
     """A coroutine, so that it can be made a task, which is also a context manager."""
 
     def __init__(self, opening: Coroutine[Any, Any, Opened]) -> None:
@@ -146,13 +163,14 @@ class OpeningCache(Coroutine[Any, Any, Opened]):
         self._opening.close()
 
     async def __aenter__(self) -> Opened:
-        self._cache = await self._opening
-        return self._cache
+        self._opened = await self._opening
+        return self._opened
 
     async def __aexit__(self, *_: object) -> None:
-        await self._cache.close()
+        await self._opened.close()
 
 
 def _close_when_open(opening: Future[Opened]) -> None:
     if opening.exception() is None:
-        opening.result()._cache.close()
+        opened = opening.result()
+        (opened._region if isinstance(opened, AsyncRegion) else opened._cache).close()

@@ -16,6 +16,8 @@ from memtrade._options import (
     lease_request,
     plan_cache,
 )
+from memtrade._paging import PagingOptions
+from memtrade._region import Memory, Region
 from memtrade._shared.plan import DEFAULT_LINGER, SharedCacheOptions, plan_shared_cache
 from memtrade_protocol import models
 from memtrade_protocol.client import BrokerClient
@@ -25,11 +27,11 @@ from memtrade_protocol.settings import Settings
 if TYPE_CHECKING:
     from memtrade._shared.cache import SharedCache
 
-Opened = TypeVar("Opened", bound="Cache | SharedCache")
+Opened = TypeVar("Opened", bound="Cache | SharedCache | Memory")
 
 
 class Client:
-    """Opens caches, and reads prices and the account. Closing it closes its caches.
+    """Opens caches and regions, and reads prices and the account. Closing it closes them.
 
     `url` and `token` default to `MEMTRADE_URL` and `MEMTRADE_TOKEN`, then to the settings file.
     `ca_file` holds the authorities to trust in place of the system's, and `allow_http` lets the
@@ -51,8 +53,8 @@ class Client:
         self._zone = Settings.load().zone
         self._broker = BrokerClient(url, token, allow_http=allow_http, ca_file=ca_file)
         # Weak, so that a cache which the program drops is released at once.
-        self._caches: weakref.WeakValueDictionary[int, Cache | SharedCache]
-        self._caches = weakref.WeakValueDictionary()
+        self._opened: weakref.WeakValueDictionary[int, Cache | SharedCache | Memory]
+        self._opened = weakref.WeakValueDictionary()
         self._closed = False
         weakref.finalize(self, self._broker.close)
 
@@ -96,8 +98,26 @@ class Client:
         plan = plan_shared_cache(name, size, duration, secret, linger, options, self._zone)
         return self._keep(SharedCache(Access.of(self._open_broker()), plan)._open())
 
+    def region(
+        self,
+        size: Size,
+        duration: Duration | None = None,
+        *,
+        local: Size | None = None,
+        **options: Unpack[PagingOptions],
+    ) -> Region:
+        """A buffer of `size`, of which at most `local` (by default a quarter) is in memory here.
+
+        `durability` is "ec:K+R", "replicas:N" or "disk:PATH", by default the cheapest that survives
+        the loss of a producer. Of the page store: `pool`, `remote`, `spill`, `compress`,
+        `prefetch`, `timeout`, `patience`. Placement is as for `cache`, less `min_size` and `spread`.
+        """
+        region = Region(Access.of(self._open_broker()), size, duration, local, options)
+        self._keep(region._memory)
+        return region
+
     def _keep(self, cache: Opened) -> Opened:
-        self._caches[id(cache)] = cache
+        self._opened[id(cache)] = cache
         if self._closed:  # By another thread, while this one waited for its lease.
             cache.close()
             self._open_broker()
@@ -131,7 +151,7 @@ class Client:
 
     def close(self) -> None:
         self._closed = True
-        for reference in self._caches.valuerefs():
+        for reference in self._opened.valuerefs():
             if (cache := reference()) is not None:
                 cache.close()
         self._broker.close()

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, final
+from typing import Any, Self, final
 
 Key = str | bytes
 Value = bytes | bytearray | memoryview
 
 MAX_KEY_BYTES: int
 MAX_VALUE_BYTES: int
+MIN_REGION_LOCAL_BYTES: int
 
 class Refused(Exception):
     """The broker said no: `args` are status, code, detail and constraint (or None)."""
@@ -23,10 +24,16 @@ class Untrusted(Unreachable):
     """The broker's certificate was refused."""
 
 class Closed(Exception):
-    """The cache was closed."""
+    """The cache or region was closed."""
 
 class Forked(Exception):
-    """The cache belongs to a parent process. Only `close` may be called, and does nothing."""
+    """The object belongs to a parent process. Only `close` may be called, and does nothing."""
+
+class Unavailable(Exception):
+    """This process cannot have a region; the message says what would let it."""
+
+class PagingFailed(Exception):
+    """The page store could not take a region's pages."""
 
 @final
 class Cache:
@@ -77,6 +84,26 @@ class Cache:
     def curve(self) -> dict[str, Any]: ...
     def close(self) -> None: ...
     def export_key(self) -> bytes: ...
+
+class Region:
+    def __new__(
+        cls,
+        *,
+        url: str,
+        token: str,
+        allow_http: bool = False,
+        ca_file: Path | None = None,
+        options_json: str,
+        local_bytes: int,
+    ) -> Self: ...
+    @property
+    def lease_id(self) -> str: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+    def set_local(self, local_bytes: int, /) -> None: ...
+    def discard(self, first_page: int, end_page: int, /) -> None: ...
+    def sync(self) -> None: ...
+    def stats(self) -> dict[str, Any]: ...
+    def close(self) -> None: ...
 
 @final
 class TraceEstimator:

@@ -80,7 +80,7 @@ class Handle:
                 local_bytes=self.plan.local_bytes,
             )
         except CORE_ERRORS as error:
-            raise _blaming_budget(_translated(error), self.plan) from error
+            raise _blaming_budget(translated(error), self.plan) from error
         self._pid = os.getpid()
         weakref.finalize(self, self.core.close)
         if self.plan.is_auto:
@@ -91,7 +91,7 @@ class Handle:
         """Set about a forked child's own core. Returns when the wait for its first one ends."""
         with self._lock:
             if self.closed:
-                raise _translated(_core.Closed())
+                raise translated(_core.Closed())
             now = time.monotonic()
             if self._patient_until is None:
                 self._patient_until = now + OPEN_PATIENCE_SECONDS
@@ -161,7 +161,7 @@ class Handle:
         except _core.Forked:
             return otherwise
         except CORE_ERRORS as error:
-            raise _translated(error) from error
+            raise translated(error) from error
 
     def recover(
         self,
@@ -172,7 +172,7 @@ class Handle:
     ) -> Result:
         """The slow half of `call_within`, for callers that have made the first attempt."""
         if not isinstance(error, _core.Forked):
-            raise _translated(error) from error
+            raise translated(error) from error
         deadline = self.deadline(timeout_seconds)
         if opener := self._opener:
             opener.join(seconds_until(deadline))
@@ -184,7 +184,7 @@ class Handle:
         try:
             return action(self.core, None if timeout_seconds is None else seconds_until(deadline))
         except CORE_ERRORS as second_error:
-            raise _translated(second_error) from second_error
+            raise translated(second_error) from second_error
 
     def advise(self, goal: Goal) -> Advice:
         with self._access.connect() as broker:
@@ -215,7 +215,7 @@ def seconds_until(deadline: float) -> float:
     return max(deadline - time.monotonic(), MIN_TIMEOUT_SECONDS)
 
 
-def _translated(error: Exception) -> MemtradeError:
+def translated(error: Exception) -> MemtradeError:
     if isinstance(error, _core.Refused):
         return from_refusal(*error.args)
     if isinstance(error, _core.RateLimited):

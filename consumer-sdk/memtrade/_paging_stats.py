@@ -11,7 +11,7 @@ class ProducerStats:
     producer_id: str
     slabs: int
     is_up: bool
-    round_trip_ms: float | None
+    round_trip_ms: float
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -46,6 +46,7 @@ class PagingStats:
     sent_bytes: int
     received_bytes: int
     corrupt_splits: int
+    disk_errors: int
     rebuilt_pages: int
     prefetched_pages: int
     prefetch_hits: int

@@ -15,24 +15,33 @@ from types import FrameType
 SIGTERM_GRACE_SECONDS = 1.0
 
 _registered_pid: int | None = None
+_clean_ups: list[Callable[[], None]] = []
 
 
-def call_on_exit(clean_up: Callable[[], None]) -> None:
-    """In a worker, run `clean_up` before it ends. Only the first call in each process counts."""
+def call_on_exit(clean_up: Callable[[], None], priority: int = 0) -> None:
+    """In a worker, run `clean_up` before it ends. Those of a higher priority run first."""
     global _registered_pid
     multiprocessing = sys.modules.get("multiprocessing")
     if not multiprocessing or not multiprocessing.parent_process():
         return
-    if _registered_pid == os.getpid():
+    if is_first := _registered_pid != os.getpid():
+        _registered_pid = os.getpid()
+        _clean_ups.clear()
+    if clean_up in _clean_ups:
         return
-    _registered_pid = os.getpid()
+    _clean_ups.append(clean_up)
     from multiprocessing.util import Finalize
 
-    Finalize(None, clean_up, exitpriority=0)
+    Finalize(None, clean_up, exitpriority=priority)
     # Only the main thread may set a handler, and a program's own handler is left alone.
     on_main_thread = threading.current_thread() is threading.main_thread()
-    if on_main_thread and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-        _SigtermHandler(clean_up).install()
+    if is_first and on_main_thread and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        _SigtermHandler(_run_clean_ups).install()
+
+
+def _run_clean_ups() -> None:
+    for clean_up in _clean_ups:
+        clean_up()
 
 
 class _SigtermHandler:

@@ -24,6 +24,7 @@ def test_the_async_twins_have_every_method():
     for blocking, twin in [
         (memtrade.Client, memtrade.AsyncClient),
         (memtrade.Cache, memtrade.AsyncCache),
+        (memtrade.Region, memtrade.AsyncRegion),
         (memtrade.SharedCache, memtrade.AsyncSharedCache),
     ]:
         assert {name for name in dir(blocking) if name[0] != "_"} - set(dir(twin)) == set()

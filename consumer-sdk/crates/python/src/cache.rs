@@ -14,7 +14,7 @@ use crate::errors::{Forked, Refused, Unreachable, to_python};
 use crate::fork::ProcessLocal;
 
 /// How often a long wait looks for Ctrl-C.
-const SIGNAL_INTERVAL: Duration = Duration::from_millis(100);
+pub const SIGNAL_INTERVAL: Duration = Duration::from_millis(100);
 
 #[pyclass(frozen, name = "Cache", module = "memtrade._core")]
 pub struct PyCache {

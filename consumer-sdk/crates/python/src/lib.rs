@@ -1,10 +1,11 @@
-//! `memtrade._core`: turns Python's values into the cache's, and lets go of the GIL around it.
+//! `memtrade._core`: turns Python's values into Rust's, and lets go of the GIL around each call.
 
 mod arguments;
 mod cache;
 mod curve;
 mod errors;
 mod fork;
+mod region;
 mod replay;
 
 use pyo3::prelude::*;
@@ -23,7 +24,11 @@ mod _core {
     #[pymodule_export]
     use crate::curve::TraceEstimator;
     #[pymodule_export]
-    use crate::errors::{Closed, Forked, RateLimited, Refused, Unreachable, Untrusted};
+    use crate::errors::{
+        Closed, Forked, PagingFailed, RateLimited, Refused, Unavailable, Unreachable, Untrusted,
+    };
+    #[pymodule_export]
+    use crate::region::PyRegion;
     #[pymodule_export]
     use crate::replay::count_hits;
 
@@ -31,6 +36,8 @@ mod _core {
     const MAX_KEY_BYTES: usize = memtrade_cache::MAX_KEY_BYTES;
     #[pymodule_export]
     const MAX_VALUE_BYTES: usize = memtrade_cache::MAX_VALUE_BYTES;
+    #[pymodule_export]
+    const MIN_REGION_LOCAL_BYTES: u64 = memtrade_region::MIN_LOCAL_BYTES;
 
     const READ_SLAB_TIMEOUT: Duration = Duration::from_secs(30);
 

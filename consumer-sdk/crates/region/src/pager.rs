@@ -1,0 +1,100 @@
+//! What a region's threads and its callers share.
+
+use std::ops::Range;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Condvar, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use memtrade_pages::{PageError, PageStore};
+
+use crate::mapping::Mapping;
+use crate::table::{Barred, State, Table};
+use crate::turns::Turns;
+
+/// How long a page that could not be reached stays a SIGBUS, and a failed eviction rests.
+pub const RETRY_AFTER: Duration = Duration::from_secs(1);
+
+/// The locks are taken in the order of the fields. Only the first two are held across I/O.
+pub struct Pager {
+    /// Held while pages are on their way in.
+    pub serving: Turns,
+    /// Held while pages are busy.
+    pub evicting: Turns,
+    table: Mutex<Table>,
+    pub wants_room: Condvar,
+    pub mapping: Mapping,
+    pub store: PageStore,
+    is_closed: AtomicBool,
+}
+
+impl Pager {
+    pub fn new(mapping: Mapping, store: PageStore, cap_pages: usize) -> Self {
+        Self {
+            serving: Turns::default(),
+            evicting: Turns::default(),
+            table: Mutex::new(Table::new(mapping.pages(), cap_pages)),
+            wants_room: Condvar::new(),
+            mapping,
+            store,
+            is_closed: AtomicBool::new(false),
+        }
+    }
+
+    pub fn table(&self) -> MutexGuard<'_, Table> {
+        self.table.lock().unwrap()
+    }
+
+    pub fn check_open(&self) -> Result<(), PageError> {
+        if self.is_closed.load(SeqCst) { Err(PageError::Closed) } else { Ok(()) }
+    }
+
+    pub fn mark_closed(&self) {
+        let _table = self.table();
+        self.is_closed.store(true, SeqCst);
+        self.wants_room.notify_all();
+    }
+
+    pub fn discard(&self, pages: Range<u32>) -> Result<(), PageError> {
+        let (_serving, _evicting) = (self.serving.lock(), self.evicting.lock());
+        self.check_open()?;
+        self.store.discard(pages.clone());
+        let mut table = self.table();
+        self.unbar(&mut table, |barred| pages.contains(&barred.page));
+        self.mapping.free(pages.clone());
+        table.forget(pages);
+        Ok(())
+    }
+
+    /// Answers a fault on a missing page with SIGBUS. The caller holds `serving`.
+    pub fn fail(&self, page: u32, was: State, error: PageError) {
+        if self.check_open().is_err() {
+            return;
+        }
+        let mut table = self.table();
+        if table.barred.is_empty() {
+            crate::complain(format_args!("SIGBUS at page {page} of a region: {error}"));
+        }
+        let until = (!matches!(error, PageError::Lost)).then(|| Instant::now() + RETRY_AFTER);
+        table.set(page, State::Barred);
+        table.barred.push(Barred { page, was, until });
+        table.counts.failed_faults += 1;
+        self.mapping.bar(page..page + 1);
+    }
+
+    /// Gives another chance to pages that failed while their producers were away.
+    pub fn retry_barred(&self) {
+        let (mut table, now) = (self.table(), Instant::now());
+        if self.check_open().is_ok() {
+            self.unbar(&mut table, |barred| barred.until.is_some_and(|until| until <= now));
+        }
+    }
+
+    fn unbar(&self, table: &mut Table, mut is_due: impl FnMut(&Barred) -> bool) {
+        let due: Vec<_> = table.barred.extract_if(.., |barred| is_due(barred)).collect();
+        for Barred { page, was, .. } in due {
+            self.mapping.unbar(page);
+            table.set(page, was);
+        }
+    }
+}
