@@ -57,9 +57,11 @@ def empty_database(request, backend, tmp_path):
 @pytest.fixture
 def database(request, backend, tmp_path):
     if backend == "sqlite":
-        return str(shutil.copy(request.getfixturevalue("sqlite_template"), tmp_path))
+        yield str(shutil.copy(request.getfixturevalue("sqlite_template"), tmp_path))
+        return
     template = request.getfixturevalue("postgres_template")
-    return request.getfixturevalue("postgres").create_database(template)
+    with request.getfixturevalue("postgres").temporary_database(template) as url:
+        yield url
 
 
 @pytest.fixture(scope="session")

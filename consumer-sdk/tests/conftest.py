@@ -8,9 +8,9 @@ from tests.support.proxy import MarketProxy
 
 
 @pytest.fixture(scope="session")
-def market(tmp_path_factory):
+def market(new_market_directory):
     """Two producers of eight slabs each, which no test here harms."""
-    with LocalMarket(tmp_path_factory.mktemp("market"), producers=2) as running:
+    with LocalMarket(new_market_directory(), producers=2) as running:
         yield running
 
 

@@ -31,9 +31,8 @@ class MixedMarket(LocalMarket):
 
 
 @pytest.fixture(scope="module")
-def market(tmp_path_factory):
-    settings = {"heartbeat_timeout": "30s"}
-    with MixedMarket(tmp_path_factory.mktemp("market"), broker_settings=settings) as running:
+def market(new_market_directory):
+    with MixedMarket(new_market_directory()) as running:
         yield running
 
 
@@ -98,8 +97,11 @@ def test_every_call_works_under_the_acl_and_a_lost_piece_is_a_clean_miss(
 def test_large_values_in_stores_that_evict_are_whole_or_missing(shared):
     block = os.urandom(3 * MIB)
     values = {f"key:{index}": index.to_bytes(4) + block for index in range(40)}
+    # Only while there is room is a value sure to be whole: later, any piece may be evicted.
+    first = dict(list(values.items())[:4])
+    assert shared.set_many(first) == count_hits(shared, first) == 4
     assert shared.set_many(values) == 40
-    assert 0 < count_hits(shared, values) < 40
+    assert count_hits(shared, values) < 40
     stats = shared.stats()
     assert (stats.evictions > 0, stats.integrity_failures) == (True, 0)
 

@@ -50,9 +50,9 @@ class Lender:
 
 
 @pytest.fixture
-def lender(start_market, machine, tmp_path):
+def lender(start_market, new_market_directory, machine, tmp_path):
     # Longer than a socket's path may be.
-    directory = tmp_path / ("deep" * 30)
+    directory = new_market_directory(tmp_path / ("deep" * 30))
     settings = {"kernel_root": machine.root, "headroom": "256MiB", "notice": "5m"}
     market = start_market(directory, producers=1, lend_bytes=512 * MIB, producer_settings=settings)
     with contextlib.ExitStack() as stack:

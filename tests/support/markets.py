@@ -13,22 +13,27 @@ LOG_TAIL_CHARACTERS = 4000
 
 
 @pytest.fixture(scope="session")
-def initialised_directory(tmp_path_factory):
-    """What a market has before its first start. Copying it spares each one a `broker init`."""
+def new_market_directory(tmp_path_factory):
+    """Copies what a market has before its first start, which spares each one a `broker init`."""
     files = MarketDirectory(tmp_path_factory.mktemp("initialised"))
     reply = Shell().json("broker", "init", "--database", files.sqlite_file)
     files.save(SavedMarket(operator_token=reply["operator_token"]))
-    return files.path
+
+    def copy(directory=None):
+        directory = directory or tmp_path_factory.mktemp("market")
+        return shutil.copytree(files.path, directory, dirs_exist_ok=True)
+
+    return copy
 
 
-def _markets(tmp_path_factory, initialised_directory):
+def _markets(tmp_path_factory, new_market_directory):
     with ExitStack() as running:
 
         def start(directory=None, **options):
             if directory is None:
                 directory = tmp_path_factory.mktemp("market")
                 if "database" not in options:
-                    shutil.copytree(initialised_directory, directory, dirs_exist_ok=True)
+                    new_market_directory(directory)
             market = LocalMarket(directory, **options)
             running.callback(_show_logs, market)
             return running.enter_context(market)
@@ -43,12 +48,12 @@ def _show_logs(market):
 
 
 @pytest.fixture
-def start_market(tmp_path_factory, initialised_directory):
+def start_market(tmp_path_factory, new_market_directory):
     """`start_market(**options)` gives a running `LocalMarket`, which stops after the test."""
-    yield from _markets(tmp_path_factory, initialised_directory)
+    yield from _markets(tmp_path_factory, new_market_directory)
 
 
 @pytest.fixture(scope="module")
-def start_module_market(tmp_path_factory, initialised_directory):
+def start_module_market(tmp_path_factory, new_market_directory):
     """The same, for a market that the tests of one module share."""
-    yield from _markets(tmp_path_factory, initialised_directory)
+    yield from _markets(tmp_path_factory, new_market_directory)

@@ -219,7 +219,7 @@ class _Story:
 
     def _read_until(self, keys: Sequence[str], finished: Callable[[], bool]) -> int:
         deadline = time.monotonic() + RECOVERY_TIMEOUT_SECONDS
-        endless, reads = cycle(keys), 0
+        endless, reads, moved_entries = cycle(keys), 0, 0
         while not finished():
             if time.monotonic() > deadline:
                 raise DemoFailed(
@@ -228,9 +228,13 @@ class _Story:
                 )
             # Asking the broker and the producer costs far more than a read, so ask seldom.
             pause_ends = time.monotonic() + 0.25
+            earlier, moved_entries = moved_entries, self.cache.stats().moved_entries
+            has_moved = 0 < earlier == moved_entries
             while time.monotonic() < pause_ends and keys:
                 self.reader.read(next(endless))
                 reads += 1
+                if has_moved:  # The rest of the notice need not cost a core.
+                    time.sleep(0.001)
         return reads
 
     def _has_left(self, producer_id: str) -> bool:
