@@ -1,7 +1,6 @@
 """Turns options as people write them into the settings of a page store, for swap and regions."""
 
 import os
-from pathlib import Path
 from typing import Any, TypedDict
 
 from memtrade._options import (
@@ -15,7 +14,7 @@ from memtrade._options import (
     lease_request,
     parse_timeout,
 )
-from memtrade._spill import choose_spill
+from memtrade._spill import absolute_path, choose_spill
 from memtrade_protocol import units
 from memtrade_protocol.durability import parse_durability
 from memtrade_protocol.errors import InvalidInput
@@ -96,7 +95,7 @@ def _parse_durability(text: str) -> str:
         raise InvalidInput(f'durability is text such as "ec:2+1" or "replicas:2", not {text!r}')
     durability = parse_durability(text)
     if durability.path is not None:
-        return f"disk:{os.path.abspath(os.path.expanduser(Path(durability.path)))}"
+        return f"disk:{absolute_path(durability.path)}"
     if str(durability) == "disk":
         raise InvalidInput("durability needs a place for the copy on disk, such as disk:/var/tmp")
     return str(durability)

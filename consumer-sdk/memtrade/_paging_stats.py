@@ -58,5 +58,5 @@ class PagingStats:
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
         """From the store's report. Fields that this class lacks are left out."""
         known = {field.name: fields[field.name] for field in dataclasses.fields(cls)}
-        producers = tuple(ProducerStats(**producer) for producer in fields["producers"])
-        return cls(**known | {"producers": producers})
+        known["producers"] = tuple(ProducerStats(**producer) for producer in fields["producers"])
+        return cls(**known)

@@ -18,16 +18,23 @@ def choose_spill(spill: str | os.PathLike[str]) -> str | None:
     if spill == "none":
         return None
     if spill != "auto":
-        return os.path.abspath(os.path.expanduser(spill))
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    for directory in ("/var/tmp", os.path.abspath(cache)):
-        if os.path.isdir(directory) and os.access(directory, os.W_OK) and _is_on_disk(directory):
-            return directory
+        return str(absolute_path(spill))
+    cache = absolute_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    for directory in (Path("/var/tmp"), cache):
+        if os.access(directory, os.W_OK) and directory.is_dir() and _is_on_disk(directory):
+            return str(directory)
     raise InvalidInput(f"neither /var/tmp nor {cache} is writable and on a disk; {REMEDY}")
 
 
-def _is_on_disk(directory: str) -> bool:
-    device = os.stat(directory).st_dev
+def absolute_path(path: str | os.PathLike[str]) -> Path:
+    try:
+        return Path(path).expanduser().absolute()
+    except RuntimeError:  # There is no such home, so the tilde stands for itself, as in a shell.
+        return Path(path).absolute()
+
+
+def _is_on_disk(directory: Path) -> bool:
+    device = directory.stat().st_dev
     number = f"{os.major(device)}:{os.minor(device)}"
     for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
         mount, _, filesystem = line.partition(" - ")
