@@ -387,24 +387,26 @@ def test_a_killed_producer_costs_a_coded_region_nothing_and_a_lone_copy_a_sigbus
         f"""
         from memtrade_protocol.client import BrokerClient
         from tests.support.consumer import wait_until
-        region, plain = open_full(durability="replicas:1", prefetch=False)
+        region, _ = open_full(durability="replicas:1", prefetch=False)
         region.sync()
+        region.discard(0, 4096)
+        region.buffer[0] = 7
+        lost = 2**19  # The middle, which has left memory whichever way the copy ran.
         (producer,) = region.stats().producers
         os.kill({pids}[producer.producer_id], signal.SIGKILL)
         BrokerClient().release_lease(region.lease_id)  # Sooner than the broker would give up on it.
         wait_until(lambda: region.stats().lost_pages)
         try:
-            os.write(os.pipe()[1], region.buffer[:4096])
+            os.write(os.pipe()[1], region.buffer[lost : lost + 1])
         except OSError as error:
             print(errno.errorcode[error.errno], region.stats().failed_faults)
-        print(region.buffer[-1] == plain[-1])
-        region.discard(0, 4096)
-        print(region.buffer[0])
-        print(region.buffer[4096])
+        region.discard(lost, 4096)
+        print(region.buffer[0], region.buffer[lost])
+        print(region.buffer[lost + 4096])
         """,
     )
     assert finished.returncode == -signal.SIGBUS, finished.stderr
-    assert finished.stdout.split() == ["EFAULT", "1", "True", "0"]
+    assert finished.stdout.split() == ["EFAULT", "1", "7", "0"]
     assert "SIGBUS at page" in finished.stderr
     assert np.array_equal(words(coded), plain)
     plain = fill(coded, seed=1)
