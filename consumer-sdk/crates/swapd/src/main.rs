@@ -28,7 +28,7 @@ use std::time::Duration;
 
 use memtrade_lease::Access;
 use memtrade_log as log;
-use memtrade_pages::{Durability, Options, PageStore};
+use memtrade_pages::{Options, PageStore};
 use serde_json::{Value, json};
 
 use crate::config::Config;
@@ -74,7 +74,9 @@ fn run(config: Config) -> Outcome<()> {
     let signals = Signals::block(config.stops_on_hangup, config.as_swap || config.device)?;
     // All that can be refused comes before the lease, and so costs nothing.
     if config.as_swap {
-        disk_paths(&config.store).try_for_each(hardening::refuse_spill_in_memory)?;
+        if let Some(path) = config.store.spill_path() {
+            hardening::refuse_spill_in_memory(path)?;
+        }
         hardening::prepare_for_swap()?;
     }
     let (front, _socket_file) = if config.device {
@@ -106,14 +108,6 @@ fn run(config: Config) -> Outcome<()> {
     });
     export.store.close();
     outcome
-}
-
-fn disk_paths(options: &Options) -> impl Iterator<Item = &Path> {
-    let copy = match &options.durability {
-        Some(Durability::Disk(path)) => Some(path.as_path()),
-        _ => None,
-    };
-    options.spill.as_deref().into_iter().chain(copy)
 }
 
 /// None if a signal came first.

@@ -13,7 +13,9 @@ use socket2::SockRef;
 use crate::export::Export;
 use crate::{allocations, clients};
 
-const HEALTH_INTERVAL: Duration = Duration::from_secs(1);
+const HEALTH_INTERVAL: Duration = Duration::from_secs(5);
+/// A snapshot visits every page, so a large store is looked at less often unless somebody asks.
+const HEALTH_INTERVAL_PER_GIB: Duration = Duration::from_secs(1);
 const WRITE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The store's figures, and the fields of `identity`.
@@ -28,7 +30,9 @@ pub fn snapshot(export: &Export, identity: &Value) -> Value {
 }
 
 pub fn start(listener: UnixListener, export: Arc<Export>, identity: Value) -> io::Result<()> {
-    SockRef::from(&listener).set_read_timeout(Some(HEALTH_INTERVAL))?;
+    let interval =
+        HEALTH_INTERVAL.max(HEALTH_INTERVAL_PER_GIB * (export.size_bytes() >> 30) as u32);
+    SockRef::from(&listener).set_read_timeout(Some(interval))?;
     let watch = move || {
         let mut last = snapshot(&export, &identity);
         loop {
