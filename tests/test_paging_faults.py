@@ -1,0 +1,164 @@
+"""Pages outlive their producers and the broker. Those that cannot are errors, and never zeros."""
+
+import errno
+import os
+import random
+import signal
+
+import pytest
+
+from memtrade_cli.local_market import DEFAULT_LEND_BYTES
+from memtrade_protocol.units import MIB
+from tests.support import raw_nbd as raw
+from tests.support.commands import eventually
+from tests.support.consumer import connect
+from tests.support.nbd import PAGE, error_number, serve
+from tests.support.raw_nbd import RawClient, request
+from tests.support.signals import freeze, paused
+from tests.support.slab_client import SlabClient
+
+PAGES = 256
+
+
+@pytest.fixture(scope="module")
+def market(start_module_market):
+    """Enough for the producers that these tests use up, in whatever order they run."""
+    settings = {"heartbeat_interval": "500ms", "avoid_period": "5s"}
+    return start_module_market(producers=6, broker_settings=settings)
+
+
+@pytest.fixture
+def client(market):
+    with connect(market) as connected:
+        yield connected
+
+
+def slabd_pid(market, grant):
+    return market.producer_status(grant.producer_id)["slabd_pid"]
+
+
+def destroy_at_once(market, grants):
+    """Their agents start new, empty slab servers."""
+    pids = [slabd_pid(market, grant) for grant in grants]
+    for pid in pids:
+        freeze(pid)
+    for pid in pids:
+        os.kill(pid, signal.SIGKILL)
+
+
+def wait_until_rebuilt_without(grant, server, client):
+    eventually(lambda: grant.id not in [it.id for it in client.lease(server.lease_id).grants])
+    server.wait_for(
+        lambda status: grant.producer_id not in [it["producer_id"] for it in status["producers"]],
+        health="healthy",
+    )
+
+
+def test_a_killed_a_stalled_and_a_corrupting_producer_are_each_repaired(market, client):
+    with serve(market, "--durability", "ec:2+1", timeout="2s") as server:
+        disk = server.connect()
+        data = disk.fill(PAGES)
+        killed, stalled, corrupting = client.lease(server.lease_id).grants
+
+        market.kill_producer(killed.producer_id)
+        assert disk.holds(data)
+        wait_until_rebuilt_without(killed, server, client)
+
+        with paused(slabd_pid(market, stalled)):
+            assert disk.holds(data)
+            rewritten = disk.fill(PAGES // 2, seed=1)
+            data = rewritten + data[len(rewritten) :]
+            wait_until_rebuilt_without(stalled, server, client)
+
+        with SlabClient.beside_writer(
+            corrupting.address, corrupting.id, corrupting.secret
+        ) as slabs:
+            slabs.write(corrupting.slab_ids[0], 0, random.Random(2).randbytes(MIB))
+        assert disk.holds(data)
+        wait_until_rebuilt_without(corrupting, server, client)
+
+        # None of the first three slabs is left.
+        assert disk.holds(data)
+        status = server.status()
+        assert status["corrupt_splits"] > 0
+        assert status["rebuilt_pages"] >= 2.5 * PAGES
+        assert (status["lost_pages"], status["failed_reads"], status["disk_pages"]) == (0, 0, 0)
+
+
+def test_one_loss_too_many_is_an_io_error_until_the_page_is_written_again(market, client):
+    with serve(market, "--durability", "ec:2+1") as server:
+        disk = server.connect()
+        disk.fill(PAGES)
+        destroy_at_once(market, client.lease(server.lease_id).grants[:2])
+        server.wait_for(health="damaged", lost_pages=PAGES)
+        for page in range(PAGES):
+            assert error_number(disk.read, PAGE, page * PAGE) == errno.EIO
+        assert error_number(disk.write, b"part of a lost page") == errno.EIO
+
+        fresh = disk.fill(2, seed=1)
+        reads = {0: (0, PAGE), 1: (PAGE, 2 * PAGE), 2: (PAGE, PAGE), 3: (5 * PAGE, 1), 4: (7, 9)}
+        with RawClient(server.socket).go() as burst:
+            burst.sendall(b"".join(request(raw.READ, key, *span) for key, span in reads.items()))
+            replies = burst.replies({key: length for key, (_, length) in reads.items()})
+        assert replies == dict(
+            enumerate([fresh[:PAGE], errno.EIO, fresh[PAGE:], errno.EIO, fresh[7:16]])
+        )
+        disk.trim(disk.size - len(fresh), len(fresh))
+        server.wait_for(health="healthy", lost_pages=0)
+
+
+def test_a_copy_on_disk_makes_up_for_the_only_producer(market, client, tmp_path):
+    with serve(market, "--durability", f"disk:{tmp_path}") as server:
+        disk = server.connect()
+        data = disk.fill(PAGES)
+        (grant,) = client.lease(server.lease_id).grants
+        destroy_at_once(market, [grant])
+        assert disk.holds(data)
+        server.wait_for(lambda status: status["rebuilt_pages"] >= PAGES, health="healthy")
+        assert disk.holds(data)
+        assert server.status()["remote_pages"] == server.status()["disk_pages"] == PAGES
+
+
+def test_a_revocation_with_notice_loses_nothing_even_with_one_copy(market, client):
+    with serve(market, "--durability", "replicas:1") as server:
+        disk = server.connect()
+        data = disk.fill(PAGES)
+        (grant,) = client.lease(server.lease_id).grants
+        market.reclaim(grant.producer_id, DEFAULT_LEND_BYTES, notice="5m")
+        rewritten = disk.fill(PAGES // 4, seed=1)
+        server.wait_for(lambda status: status["rebuilt_pages"] > 0, health="healthy")
+        market.kill_producer(grant.producer_id)  # In place of waiting for the deadline.
+        assert disk.holds(rewritten + data[len(rewritten) :])
+
+
+def test_a_broker_outage_longer_than_the_lease_loses_only_what_cannot_spill(market, tmp_path):
+    flags = ["--durability", "replicas:2", "--duration", "8s"]
+    with (
+        serve(market, *flags, spill=tmp_path) as spilling,
+        serve(market, *flags, "--patience", "2s") as accepting,
+    ):
+        kept, lost = spilling.connect(), accepting.connect()
+        data = kept.fill(PAGES)
+        lost.fill(2)
+        market.kill_broker()
+        try:
+            for server in (accepting, spilling):
+                server.wait_for(lambda status: not any(it["is_up"] for it in status["producers"]))
+            assert error_number(lost.read, PAGE) == errno.EIO
+            spilling.wait_for(disk_pages=PAGES, health="evacuating")
+            assert kept.holds(data)
+            meanwhile = kept.fill(PAGES // 2, seed=1)
+        finally:
+            market.start_broker()
+
+        assert (
+            spilling.wait_for(health="healthy", remote_pages=PAGES)["lease_id"] != spilling.lease_id
+        )
+        assert kept.holds(meanwhile + data[len(meanwhile) :])
+        accepting.wait_for(
+            lambda status: sum(it["is_up"] for it in status["producers"]) == 2,
+            health="damaged",
+            lost_pages=2,
+        )
+        assert lost.holds(lost.fill(1))
+        assert error_number(lost.read, PAGE, PAGE) == errno.EIO
