@@ -162,7 +162,7 @@ def start_server(
             stdin=descriptor,
             stdout=subprocess.PIPE,
             stderr=log,
-            env=_environment(LogFormat("text")),
+            env=_environment("text"),
             cwd="/",
             start_new_session=True,
         )

@@ -77,7 +77,7 @@ impl Export {
 }
 
 pub fn is_aligned(offset: u64, length: usize) -> bool {
-    (offset | length as u64) % PAGE == 0
+    (offset | length as u64).is_multiple_of(PAGE)
 }
 
 pub fn pieces(offset: u64, length: usize) -> impl DoubleEndedIterator<Item = Piece> {
