@@ -22,7 +22,8 @@ DURABILITIES = ["replicas:2", "ec:2+1"]
 PRODUCERS = 4
 ROUNDS = 3
 BROKER_SETTINGS = {"heartbeat_interval": "1s", "heartbeat_timeout": "4s"}
-POLL_SECONDS = 0.01
+# The store counts its pages for each answer, which takes time from the rebuild.
+POLL_SECONDS = 0.025
 GIVE_UP_SECONDS = 120
 
 

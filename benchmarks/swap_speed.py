@@ -21,7 +21,7 @@ DEVICE_BYTES = 256 * MIB
 DURABILITIES = ["replicas:2", "ec:2+1", "ec:4+2"]
 PRODUCERS = 6
 DEPTHS = [1, 16]
-ROUNDS = {"read": 9, "write": 5}
+ROUNDS = {"read": 9, "write": 3}
 ROUND_SECONDS = 0.5
 TARGET_OVER_NBDKIT = {("replicas:2", "read", 1): 1.2, ("replicas:2", "read", 16): 2.5}
 

@@ -58,8 +58,9 @@ def _p99_seconds(server: SwapServer, slow_pid: int | None, seed: int) -> float:
 def _compare(market: LocalMarket, durability: str) -> Figure:
     with swap_server(market, DEVICE_BYTES, durability) as server:
         fio.fill(server.socket_path)
-        holders = [producer["producer_id"] for producer in server.stats()["producers"]]
-        pids = [market.producer_status(holder)["slabd_pid"] for holder in holders]
+        holders = server.stats()["producers"]
+        assert all(holder["slabs"] == 1 for holder in holders), holders
+        pids = [market.producer_status(holder["producer_id"])["slabd_pid"] for holder in holders]
         rounds = []
         for seed in range(ROUNDS):
             order = random.Random(seed).sample([None, *pids], len(pids) + 1)
