@@ -6,7 +6,7 @@ export PYO3_NO_PYTHON := 1
 export PYO3_BUILD_EXTENSION_MODULE := 1
 
 ARGS ?=
-WORKERS ?= 2
+WORKERS ?= 3
 BIOME := cd broker/memtrade_broker/console && npx --yes @biomejs/biome@2.6.11
 
 .PHONY: help demo test test-kernel test-install test-console test-terraform test-cloud test-packages
@@ -25,7 +25,7 @@ test: setup ## Run the Rust and Python tests; ARGS go to pytest
 	cargo test --locked --workspace --quiet
 	@# Tests start hundreds of processes, which may not be allowed to keep what they compile.
 	python -m compileall -q */memtrade*
-	pytest --numprocesses $(WORKERS) --dist loadfile $(ARGS)
+	pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-kernel: setup ## Run the tests that need a real kernel, in QEMU; ARGS go to pytest
 	@infra/setup.sh test-servers
