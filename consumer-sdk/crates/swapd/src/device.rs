@@ -70,8 +70,7 @@ impl Driver {
         // If the server is killed, the device is then freed as its last user leaves. Asked for any
         // sooner, udev's first look at the device would be that user.
         device.held = Some(File::open(&device.path)?);
-        let on_close = [attribute(INDEX, &index), number(CLIENT_FLAGS, DISCONNECT_ON_CLOSE)];
-        device.driver.call(RECONFIGURE, &on_close)?;
+        device.set_flags(DISCONNECT_ON_CLOSE)?;
         Ok(device)
     }
 }
@@ -89,10 +88,17 @@ impl Device {
         let claimed = File::options().read(true).custom_flags(libc::O_EXCL).open(path);
         claimed.map(|claimed| self.held = Some(claimed)).is_ok()
     }
+
+    fn set_flags(&self, flags: u64) -> io::Result<()> {
+        let settings = [attribute(INDEX, &self.index), number(CLIENT_FLAGS, flags)];
+        self.driver.call(RECONFIGURE, &settings).map(drop)
+    }
 }
 
 impl Drop for Device {
     fn drop(&mut self) {
+        // Or the kernel would disconnect it a second time, and log an error.
+        let _ = self.set_flags(0);
         // While it is still held, so that the number cannot have passed to another server.
         let _ = self.driver.call(DISCONNECT, &[attribute(INDEX, &self.index)]);
     }
