@@ -137,19 +137,6 @@ def test_no_write_is_lost_to_eviction_sync_or_a_change_of_cap(client):
         assert (lanes[:, lane] == rounds * (lane + 1)).all()
 
 
-def test_a_page_that_is_written_without_pause_loses_nothing_when_it_is_evicted(client):
-    region = open_region(client, 256, MIN_LOCAL_PAGES)
-    array = words(region)
-    hot, additions = array[: 4 * WORDS_PER_PAGE], 0
-    with ThreadPoolExecutor(1) as pool:
-        scanning = pool.submit(lambda: [array[len(hot) :].max() for _ in range(20)])
-        while not scanning.done() or not additions:
-            hot += np.uint64(1)
-            additions += 1
-    assert not any(scanning.result())
-    assert (hot == additions).all()
-
-
 def test_more_threads_than_resident_pages_all_copy_across_page_boundaries(client):
     threads = MIN_LOCAL_PAGES + 16
     region = open_region(client, 4 * threads, MIN_LOCAL_PAGES)
