@@ -22,9 +22,8 @@ PAGES = 256
 
 @pytest.fixture(scope="module")
 def market(start_module_market):
-    """Enough for the producers that these tests use up, in whatever order they run."""
-    settings = {"heartbeat_interval": "500ms", "avoid_period": "5s"}
-    return start_module_market(producers=6, broker_settings=settings)
+    """Three for a stripe, and a stand-in for each: a lease shuns a failed producer for a while."""
+    return start_module_market(producers=6, broker_settings={"heartbeat_interval": "500ms"})
 
 
 @pytest.fixture
@@ -46,36 +45,39 @@ def destroy_at_once(market, grants):
         os.kill(pid, signal.SIGKILL)
 
 
-def wait_until_rebuilt_without(grant, server, client):
-    eventually(lambda: grant.id not in [it.id for it in client.lease(server.lease_id).grants])
-    server.wait_for(
-        lambda status: grant.producer_id not in [it["producer_id"] for it in status["producers"]],
-        health="healthy",
-    )
-
-
 def test_a_killed_a_stalled_and_a_corrupting_producer_are_each_repaired(market, client):
     with serve(market, "--durability", "ec:2+1", timeout="2s") as server:
         disk = server.connect()
         data = disk.fill(PAGES)
         killed, stalled, corrupting = client.lease(server.lease_id).grants
 
+        def wait_for_repair(grant_id, before):
+            eventually(
+                lambda: grant_id not in [it.id for it in client.lease(server.lease_id).grants]
+            )
+            rebuilt = before["rebuilt_pages"]
+            return server.wait_for(lambda now: now["rebuilt_pages"] > rebuilt, health="healthy")
+
+        status = server.status()
         market.kill_producer(killed.producer_id)
-        assert disk.holds(data)
-        wait_until_rebuilt_without(killed, server, client)
+        try:
+            assert disk.holds(data)
+            status = wait_for_repair(killed.id, status)
+        finally:
+            market.start_producer(killed.producer_id)
 
         with paused(slabd_pid(market, stalled)):
             assert disk.holds(data)
             rewritten = disk.fill(PAGES // 2, seed=1)
             data = rewritten + data[len(rewritten) :]
-            wait_until_rebuilt_without(stalled, server, client)
+            status = wait_for_repair(stalled.id, status)
 
         with SlabClient.beside_writer(
             corrupting.address, corrupting.id, corrupting.secret
         ) as slabs:
             slabs.write(corrupting.slab_ids[0], 0, random.Random(2).randbytes(MIB))
         assert disk.holds(data)
-        wait_until_rebuilt_without(corrupting, server, client)
+        wait_for_repair(corrupting.id, status)
 
         # None of the first three slabs is left.
         assert disk.holds(data)
@@ -127,7 +129,7 @@ def test_a_revocation_with_notice_loses_nothing_even_with_one_copy(market, clien
         market.reclaim(grant.producer_id, DEFAULT_LEND_BYTES, notice="5m")
         rewritten = disk.fill(PAGES // 4, seed=1)
         server.wait_for(lambda status: status["rebuilt_pages"] > 0, health="healthy")
-        market.kill_producer(grant.producer_id)  # In place of waiting for the deadline.
+        destroy_at_once(market, [grant])  # In place of waiting for the deadline.
         assert disk.holds(rewritten + data[len(rewritten) :])
 
 
