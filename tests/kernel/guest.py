@@ -16,6 +16,8 @@ NEW_KERNEL, OLD_KERNEL = KERNELS = ("6.12", "6.1")
 BOOT_SECONDS = 300
 LIFETIME_SECONDS = 3600
 SLOW_DISK_LIMITS = f"throttling.iops-total=500,throttling.bps-total={32 << 20}"
+# The guest's network is cut off from everything but these ports, which lead where a test says.
+FORWARD_HOST, FORWARD_PORTS = "10.0.2.100", range(7000, 7016)
 KERNEL_TROUBLE = re.compile(
     r"BUG[: ]|WARNING:|Oops|general protection|blocked for more than|detected stall|Bad page"
     r"|Bad swap|allocation failure|Killed process|-error on swap|I/O error|list_\w+ corruption"
@@ -132,11 +134,21 @@ class Guest:
             f"-drive if=none,id=slow,format=raw,cache=unsafe,file={disk.name},{SLOW_DISK_LIMITS}"
             " -device virtio-blk-pci,drive=slow"
         )
+        self._forwards = directory / "forwards"
+        self._forwards.mkdir()
+        forwards = ",".join(
+            f"guestfwd=tcp:{FORWARD_HOST}:{number}-cmd:{self._forwards}/{number}"
+            for number in FORWARD_PORTS
+        )
+        network = (
+            f"-netdev user,id=network,restrict=on,ipv6=off,{forwards}"
+            " -device virtio-net-pci,netdev=network,romfile="
+        )
         command = [LAB / "guest.sh", "--kernel", kernel, "--", "bash", LAB / "serve-jobs.sh"]
         settings = {
             "GUEST_SCRATCH": str(self.scratch),
             "GUEST_TIMEOUT": str(LIFETIME_SECONDS),
-            "GUEST_QEMU_ARGS": f"{port} {slow_disk}",
+            "GUEST_QEMU_ARGS": f"{port} {slow_disk} {network}",
         }
         with self._console.open("w") as console:
             self._process = subprocess.Popen(
@@ -203,6 +215,25 @@ class Guest:
             self.output(f"install -D /scratch/{built.name} /run/programs/{name}")
             self._compiled.add(name)
         return f"/run/programs/{name}"
+
+    def connect_network(self):
+        self.output(
+            "modprobe virtio_net; ip address replace 10.0.2.15/24 dev eth0; ip link set eth0 up"
+        )
+
+    def forward(self, host_port):
+        """The address at which the guest reaches that port of the host's loopback."""
+        scripts = (self._forwards / str(number) for number in FORWARD_PORTS)
+        script = next(it for it in scripts if not it.exists())
+        # QEMU runs it for each connection, with the socket as its standard input.
+        relay = f"socat -b 262144 FD:0,nodelay TCP:127.0.0.1:{int(host_port)},nodelay"
+        script.write_text(f"#!/bin/sh\nexec {relay} 2>/dev/null\n")
+        script.chmod(0o700)
+        return f"{FORWARD_HOST}:{script.name}"
+
+    def close_forwards(self):
+        for script in self._forwards.iterdir():
+            script.unlink()
 
     @property
     def silo_module(self):
