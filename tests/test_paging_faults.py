@@ -4,6 +4,7 @@ import errno
 import os
 import random
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -126,7 +127,11 @@ def test_a_revocation_with_notice_loses_nothing_even_with_one_copy(market, clien
         disk = server.connect()
         data = disk.fill(PAGES)
         (grant,) = client.lease(server.lease_id).grants
-        market.reclaim(grant.producer_id, DEFAULT_LEND_BYTES, notice="5m")
+        with ThreadPoolExecutor() as owner:
+            order = owner.submit(market.reclaim, grant.producer_id, DEFAULT_LEND_BYTES, "5m")
+            while not order.done():  # So that the notice arrives among the replies to reads.
+                assert disk.holds(data)
+        order.result()
         rewritten = disk.fill(PAGES // 4, seed=1)
         server.wait_for(lambda status: status["rebuilt_pages"] > 0, health="healthy")
         destroy_at_once(market, [grant])  # In place of waiting for the deadline.

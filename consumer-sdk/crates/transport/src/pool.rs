@@ -18,6 +18,7 @@ const LEAST_PATIENCE: Duration = Duration::from_secs(1);
 const LEAST_OUTAGE: Duration = Duration::from_secs(3);
 /// How long a producer has to tell the broker of a slab that it took back, and stop being paid.
 const CONFESSION_TIME: Duration = Duration::from_secs(30);
+const EARLY_NOTICES: usize = 64;
 
 #[derive(Clone)]
 pub struct Slab {
@@ -169,4 +170,6 @@ fn standing_slabs(link: &Arc<Link>, state: &State, lease: &Lease, grant: &Grant)
 fn forget_old_notices(state: &mut State, grant: &Grant) {
     let highest = grant.slab_ids.iter().max();
     state.notices.retain(|id, _| Some(id) > highest || grant.slab_ids.contains(id));
+    // Notices come in on the I/O path, which must not allocate.
+    state.notices.reserve(grant.slab_ids.len() + EARLY_NOTICES);
 }
