@@ -38,4 +38,6 @@ def cancel() -> None:
     """Call it once the record is gone."""
     if systemd_is_running(ROOT):
         not_loaded = 5
-        run_tool("systemctl", "stop", UNIT, good_statuses=(0, not_loaded))
+        # During a shutdown it would otherwise wait for the session that we are in.
+        at_once = "--job-mode=ignore-dependencies"
+        run_tool("systemctl", "stop", at_once, UNIT, good_statuses=(0, not_loaded))
