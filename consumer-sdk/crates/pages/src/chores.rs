@@ -5,7 +5,7 @@
 use crate::engine::Engine;
 use crate::local::Stage;
 use crate::table::Entry;
-use crate::writing::RESERVED_FRAMES;
+use crate::writing::{RESERVED_FRAMES, SHARE_PAGES};
 
 /// A tier that cannot hold every page sends its oldest to disk while less than this is empty,
 const CROWDED_BELOW_PERCENT: usize = 10;
@@ -76,8 +76,13 @@ impl Engine {
 
     /// Pages bound for disk always get on, so some frames are for them alone.
     pub fn has_room_for(&self, chore: Chore) -> bool {
-        let is_for_disk = matches!(chore, Chore::Save | Chore::Descend);
-        self.local.empty_frames() > if is_for_disk { 0 } else { RESERVED_FRAMES / 2 }
+        match chore {
+            Chore::Save | Chore::Descend => self.local.empty_frames() > 0,
+            Chore::Repair | Chore::Rehouse => {
+                self.local.empty_frames() > RESERVED_FRAMES / 2
+                    && self.local.chores_in_transit() < SHARE_PAGES
+            }
+        }
     }
 
     /// Takes the page's sealed bytes from the fetch in `slot`, or else from `splits`.
@@ -95,5 +100,32 @@ impl Engine {
         };
         self.counts.rebuilt_pages += u64::from(stage == Stage::Leaving);
         self.queue(page, stage);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Durability, Options, PAGE_BYTES};
+
+    /// It has no producers, so nothing that is in transit ever arrives.
+    fn stalled_engine(pool_pages: u64) -> Engine {
+        let pool_bytes = pool_pages * PAGE_BYTES as u64;
+        let options = Options { size_bytes: 1 << 30, pool_bytes, ..Options::default() };
+        Engine::new(&options, &Durability::Replicas(2), None).unwrap()
+    }
+
+    #[test]
+    fn repairs_that_cannot_get_on_leave_room_for_writers() {
+        for pool_pages in [0, 20_000] {
+            let (mut engine, mut page) = (stalled_engine(pool_pages), 0);
+            while engine.has_room_for(Chore::Repair) {
+                engine.table[page] =
+                    Entry { version: 1, length: PAGE_BYTES as u16, ..Entry::default() };
+                engine.begin(Chore::Repair, page, None);
+                page += 1;
+            }
+            assert!(page > 0 && engine.has_room_to_write());
+        }
     }
 }

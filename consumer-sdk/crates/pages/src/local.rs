@@ -26,6 +26,8 @@ struct Stay {
     stage: Stage,
     /// It was written by the holder, and has not been anywhere else yet.
     is_new: bool,
+    /// How many flushes had begun when it left the pool.
+    left_after: u32,
 }
 
 pub(crate) struct Local {
@@ -36,6 +38,9 @@ pub(crate) struct Local {
     pool_frames: usize,
     in_transit: usize,
     new_in_transit: usize,
+    flushes: u32,
+    /// New pages that were in transit when the last flush began, and still are.
+    unflushed: usize,
 }
 
 impl Local {
@@ -48,6 +53,8 @@ impl Local {
             pool_frames,
             in_transit: 0,
             new_in_transit: 0,
+            flushes: 0,
+            unflushed: 0,
         }
     }
 
@@ -64,15 +71,28 @@ impl Local {
         self.in_transit > 0
     }
 
-    pub fn has_writes_in_transit(&self) -> bool {
-        self.new_in_transit > 0
+    pub fn writes_in_transit(&self) -> usize {
+        self.new_in_transit
+    }
+
+    pub fn chores_in_transit(&self) -> usize {
+        self.in_transit - self.new_in_transit
+    }
+
+    /// Later writes are not waited for, or a steady writer could hold a flush up for ever.
+    pub fn begin_flush(&mut self) {
+        (self.flushes, self.unflushed) = (self.flushes.wrapping_add(1), self.new_in_transit);
+    }
+
+    pub fn is_flushed(&self) -> bool {
+        self.unflushed == 0
     }
 
     /// Needs an empty frame. The page is resting.
     pub fn put(&mut self, sealed: &[u8], is_new: bool) -> Place {
         let unit = self.frames.take(sealed.len().div_ceil(UNIT_BYTES)).expect("a frame is empty");
         self.bytes[unit * UNIT_BYTES..][..sealed.len()].copy_from_slice(sealed);
-        self.stays[unit] = Stay { stage: Stage::Resting, is_new };
+        self.stays[unit] = Stay { is_new, ..Stay::default() };
         Place::at(unit)
     }
 
@@ -101,6 +121,35 @@ impl Local {
         self.in_transit = self.in_transit.wrapping_add_signed(change);
         if stay.is_new {
             self.new_in_transit = self.new_in_transit.wrapping_add_signed(change);
+            match change {
+                1 => stay.left_after = self.flushes,
+                -1 if stay.left_after != self.flushes => self.unflushed -= 1,
+                _ => {}
+            }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn send(local: &mut Local) -> Place {
+        let place = local.put(b"page", true);
+        local.set_stage(place, Stage::Leaving);
+        place
+    }
+
+    #[test]
+    fn a_flush_waits_for_earlier_writes_and_not_for_later_ones() {
+        let mut local = Local::new(0);
+        let earlier = send(&mut local);
+        local.begin_flush();
+        let (later, _still_in_transit) = (send(&mut local), send(&mut local));
+        local.set_stage(earlier, Stage::Saving);
+        local.free(later, 4);
+        assert!(!local.is_flushed());
+        local.free(earlier, 4);
+        assert!(local.is_flushed());
     }
 }

@@ -164,10 +164,7 @@ impl PageStore {
         for (page, bytes) in pages {
             while !engine.write(page, bytes) {
                 engine = self.push_until(engine, |engine| {
-                    // A pool of scattered pages can fill the window too.
-                    if !engine.local.has_pages_in_transit() {
-                        engine.turn_out_oldest();
-                    }
+                    engine.thin_out_pool();
                     engine.has_room_to_write()
                 })?;
             }
@@ -180,9 +177,11 @@ impl PageStore {
         Ok(())
     }
 
-    /// Waits until every page that has left the pool is with its producers or on disk.
+    /// Waits until every page that has left the pool by now is with its producers or on disk.
     pub fn flush(&self) -> Result<(), PageError> {
-        self.push_until(self.core.lock()?, |engine| !engine.local.has_writes_in_transit()).map(drop)
+        let mut engine = self.core.lock()?;
+        engine.local.begin_flush();
+        self.push_until(engine, |engine| engine.local.is_flushed()).map(drop)
     }
 
     fn push_until<'a>(

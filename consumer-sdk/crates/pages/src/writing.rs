@@ -19,6 +19,8 @@ use crate::{PAGE_BYTES, Page};
 pub(crate) const RESERVED_FRAMES: usize = 128;
 /// This many leave at once. Fewer wait a moment for the mover.
 const BATCH_PAGES: usize = 32;
+/// The part of the window that repairs may take. The rest stays open to writers.
+pub(crate) const SHARE_PAGES: usize = (WINDOW_FRAMES - RESERVED_FRAMES) / 2;
 
 impl Engine {
     pub fn has_room_to_write(&self) -> bool {
@@ -61,8 +63,16 @@ impl Engine {
         }
     }
 
+    /// A pool of scattered pages can fill the window too, and many may have to go to empty a frame.
+    pub fn thin_out_pool(&mut self) {
+        while self.local.empty_frames() <= RESERVED_FRAMES
+            && self.local.writes_in_transit() < SHARE_PAGES
+            && self.turn_out_oldest()
+        {}
+    }
+
     /// Starts the pool's oldest page on its way. False if there is none.
-    pub fn turn_out_oldest(&mut self) -> bool {
+    fn turn_out_oldest(&mut self) -> bool {
         while let Some(ticket) = self.resting.pop_front() {
             if self.table.is_current(ticket) {
                 self.queue(ticket.page, Stage::Leaving);
