@@ -14,9 +14,12 @@ const DISK_READS_PER_STEP: usize = 16;
 const LINGER: Duration = Duration::from_millis(1);
 const ANSWER_PAUSE: Duration = Duration::from_micros(100);
 const IDLE_PAUSE: Duration = Duration::from_millis(250);
+const BLOCKED_REST: Duration = Duration::from_millis(20);
 const LEAST_REST: Duration = Duration::from_secs(1);
 /// A walk that finds nothing is followed by a rest this many times as long.
 const REST_PER_WALK: u32 = 100;
+/// The same for one that finds only chores that cannot be done yet.
+const REST_PER_BLOCKED_WALK: u32 = 10;
 const SAMPLES: u64 = 512;
 /// After each walk this many pages have all their splits checked, so that a producer that spoils
 /// what nobody reads is still found out.
@@ -41,8 +44,8 @@ struct Mover {
     rest_until: Option<Instant>,
     /// The last walk left work for the next.
     is_eager: bool,
-    /// The state of the stripes and the lease when the last walk began.
-    seen: (u64, bool),
+    /// The state of the stripes, the lease and the disk when the last walk began.
+    seen: (u64, bool, bool),
     remote_pages: u64,
     descend_below: u64,
     /// Versions and numbers of remote pages, spread evenly over the last walk.
@@ -54,6 +57,7 @@ struct Walk {
     next_page: u32,
     remote_pages: u64,
     has_worked: bool,
+    is_blocked: bool,
     spent: Duration,
 }
 
@@ -63,7 +67,7 @@ impl Mover {
         let now = Instant::now();
         engine.receive();
         let is_fetching = self.finish_fetches(engine, now);
-        let seen = (engine.remote.changes, engine.is_endangered);
+        let seen = (engine.remote.changes, engine.is_endangered, engine.can_spill());
         let is_due = seen != self.seen || self.rest_until.is_none_or(|until| until <= now);
         let is_stuck = || engine.is_crowded() && !engine.leaving.is_empty() && engine.can_spill();
         if self.walk.is_none() && !is_fetching && (is_due || is_stuck()) {
@@ -115,14 +119,16 @@ impl Mover {
             let (page, entry) = (walk.next_page, engine.table[walk.next_page]);
             let chore = engine.chore(&entry, outlook);
             if let Some(chore) = chore {
-                match start_chore(engine, chore, page, now) {
+                let start = start_chore(engine, chore, page, now);
+                match start {
                     Start::Later => break,
-                    Start::FromDisk => disk_reads += 1,
-                    Start::Done => {}
+                    Start::Done | Start::FromDisk => walk.has_worked = true,
+                    Start::NoRoom | Start::DiskFailed => walk.is_blocked = true,
                 }
-                walk.has_worked = true;
+                disk_reads += usize::from(matches!(start, Start::FromDisk | Start::DiskFailed));
             }
-            if entry.remote.is_some() && chore != Some(Chore::Descend) {
+            // A page that cannot be read cannot make way, however old it is.
+            if engine.remote.can_read(&entry) && chore != Some(Chore::Descend) {
                 walk.remote_pages += 1;
                 let is_sampled = (walk.remote_pages + self.walks).is_multiple_of(sample_every);
                 if is_sampled {
@@ -152,6 +158,10 @@ impl Mover {
             self.rest_until = Some(now + LINGER);
             return;
         }
+        if walk.is_blocked {
+            self.rest_until = Some(now + BLOCKED_REST.max(walk.spent * REST_PER_BLOCKED_WALK));
+            return;
+        }
         self.rest_until = Some(now + LEAST_REST.max(walk.spent * REST_PER_WALK));
         let stride = self.samples.len().div_ceil(PATROL_PAGES).max(1);
         for &(_, page) in self.samples.iter().skip(self.walks as usize % stride).step_by(stride) {
@@ -164,6 +174,10 @@ impl Mover {
 enum Start {
     Done,
     FromDisk,
+    DiskFailed,
+    /// The walk goes on without this page.
+    NoRoom,
+    /// The walk waits at this page.
     Later,
 }
 
@@ -176,7 +190,7 @@ fn start_chore(engine: &mut Engine, chore: Chore, page: u32, now: Instant) -> St
     if !engine.has_room_for(chore) {
         // Writers that wait for older pages to make way hold the room, so the walk must go on.
         return if engine.is_crowded() || engine.remote.is_idle() {
-            Start::Done
+            Start::NoRoom
         } else {
             Start::Later
         };
@@ -186,9 +200,10 @@ fn start_chore(engine: &mut Engine, chore: Chore, page: u32, now: Instant) -> St
         engine.start_fetch(slot, page, Urgency::Background, now);
         return Start::Done;
     }
-    if engine.read_disk(page) {
-        engine.begin(chore, page, None);
+    if !engine.read_disk(page) {
+        return Start::DiskFailed;
     }
+    engine.begin(chore, page, None);
     Start::FromDisk
 }
 
