@@ -9,7 +9,7 @@ use memtrade_lease::{FailureReason, Lease, LeaseState};
 use memtrade_transport::{Channel, Link, Slab};
 
 use crate::PageError;
-use crate::durability::Columns;
+use crate::durability::{Columns, each_column};
 use crate::engine::Engine;
 use crate::store::Core;
 use crate::stripe::{Seat, Stripe};
@@ -107,8 +107,10 @@ impl Engine {
             let peer =
                 *peers.entry(Arc::as_ptr(&slab.link)).or_insert_with(|| self.peer(&slab.link));
             let seats = slab.stripe.and_then(|stripe| offered.get_mut(stripe as usize));
-            let hurry_at = slab.revoked_at.map(halfway_to);
-            seats.into_iter().for_each(|it| it.push(Seat { peer, slab_id: slab.id, hurry_at }));
+            let (hurry_at, revoked_at) = (slab.revoked_at.map(halfway_to), slab.revoked_at);
+            seats
+                .into_iter()
+                .for_each(|it| it.push(Seat { peer, slab_id: slab.id, hurry_at, revoked_at }));
         }
         let stripes = self.remote.stripes.iter_mut().zip(offered);
         let changes: Vec<_> = stripes.map(|(stripe, seats)| reseat(stripe, seats)).collect();
@@ -116,6 +118,7 @@ impl Engine {
             (0..self.table.pages()).for_each(|page| self.apply(page, &changes));
             self.remote.changes += 1;
         }
+        self.unseat_spent_slabs();
         self.remote.survey();
         let mut unconnected = Vec::new();
         for index in 0..self.remote.peers.len() {
@@ -136,6 +139,29 @@ impl Engine {
         self.waiter.reserve(self.remote.peers.len());
         self.remote.survey();
         unconnected
+    }
+
+    /// A replacement can come under notice while the slab that it replaced still lasts. Once no
+    /// page is on that one alone, it gives up its seat, so that the next replacement need not wait.
+    fn unseat_spent_slabs(&mut self) {
+        let mut spent: Vec<_> = self.remote.stripes.iter().map(Stripe::twice_revoked).collect();
+        if spent.iter().all(|&columns| columns == 0) {
+            return;
+        }
+        for entry in (0..self.table.pages()).map(|page| &self.table[page]) {
+            if let Some(place) = entry.remote.filter(|_| !entry.is_on_disk) {
+                spent[self.remote.number_of(place)] &= entry.held | !entry.formerly_held;
+            }
+        }
+        if spent.iter().all(|&columns| columns == 0) {
+            return;
+        }
+        for (stripe, &columns) in self.remote.stripes.iter_mut().zip(&spent) {
+            each_column(columns).for_each(|column| stripe.columns[column].former = None);
+        }
+        let change = |formerly_lost| Change { formerly_lost, ..Change::default() };
+        let changes: Vec<_> = spent.into_iter().map(change).collect();
+        (0..self.table.pages()).for_each(|page| self.apply(page, &changes));
     }
 
     fn peer(&mut self, link: &Arc<Link>) -> usize {
@@ -166,7 +192,9 @@ fn reseat(stripe: &mut Stripe, mut offered: Vec<Seat>) -> Change {
     let mut has_gone = |seat: &mut Seat| {
         let is_same = |it: &Seat| (it.peer, it.slab_id) == (seat.peer, seat.slab_id);
         let Some(index) = offered.iter().position(is_same) else { return true };
-        seat.hurry_at = seat.hurry_at.into_iter().chain(offered.swap_remove(index).hurry_at).min();
+        let offer = offered.swap_remove(index);
+        seat.hurry_at = seat.hurry_at.into_iter().chain(offer.hurry_at).min();
+        seat.revoked_at = offer.revoked_at;
         false
     };
     for (index, column) in stripe.columns.iter_mut().enumerate() {
@@ -195,4 +223,34 @@ fn reseat(stripe: &mut Stripe, mut offered: Vec<Seat>) -> Change {
 fn halfway_to(deadline: Instant) -> Instant {
     let now = Instant::now();
     now + deadline.saturating_duration_since(now) / 2
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::frames::Place;
+    use crate::stripe::Column;
+    use crate::table::Entry;
+    use crate::{Durability, Options};
+
+    #[test]
+    fn a_former_slab_gives_up_its_seat_only_to_a_full_copy_that_outlasts_it() {
+        let now = Instant::now();
+        let seat = |seconds| {
+            let revoked_at = Some(now + Duration::from_secs(seconds));
+            Some(Seat { peer: 0, slab_id: seconds as u32, hurry_at: revoked_at, revoked_at })
+        };
+        for (current_seconds, held, stays) in [(70, 1, false), (70, 0, true), (50, 1, true)] {
+            let options = Options { size_bytes: 1, ..Options::default() };
+            let mut engine = Engine::new(&options, &Durability::Replicas(1), None).unwrap();
+            engine.remote.stripes[0].columns[0] =
+                Column { current: seat(current_seconds), former: seat(60) };
+            let remote = Some(Place::at(0));
+            engine.table[0] =
+                Entry { version: 1, length: 1, remote, held, formerly_held: 1, ..Entry::default() };
+            engine.unseat_spent_slabs();
+            assert_eq!(engine.remote.stripes[0].columns[0].former.is_some(), stays);
+            assert!(!engine.table[0].is_lost());
+        }
+    }
 }

@@ -17,6 +17,7 @@ pub(crate) struct Seat {
     pub slab_id: u32,
     /// Set while the slab is under notice: when half of the notice is over.
     pub hurry_at: Option<Instant>,
+    pub revoked_at: Option<Instant>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -71,6 +72,16 @@ impl Stripe {
             (current << 1 | bit(&column.current), former << 1 | bit(&column.former))
         };
         self.columns.iter().rev().fold((0, 0), add)
+    }
+
+    /// The columns whose current slab is under notice too, but outlasts the former.
+    pub fn twice_revoked(&self) -> Columns {
+        let deadline = |seat: Option<Seat>| seat?.revoked_at;
+        self.columns.iter().rev().fold(0, |columns, column| {
+            let deadlines = deadline(column.former).zip(deadline(column.current));
+            columns << 1
+                | Columns::from(deadlines.is_some_and(|(former, current)| former <= current))
+        })
     }
 
     /// Says whether its condition has changed.
