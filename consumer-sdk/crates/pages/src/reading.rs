@@ -132,8 +132,13 @@ impl Engine {
                     likely[likely_count % PREFETCH_PAGES] = next;
                     likely_count += 1;
                 }
-                self.start_fetch(FOR_READERS.start + index, page, Urgency::Demand, now);
-                FOR_READERS.start + index
+                // A lone page's spare split is asked for just after the ones that it needs.
+                let at_first =
+                    if wanted.is_power_of_two() { Urgency::Background } else { Urgency::Demand };
+                let slot = FOR_READERS.start + index;
+                self.start_fetch(slot, page, at_first, now);
+                self.fetches[slot].urgency = Urgency::Demand;
+                slot
             };
             slots[index] = slot as u8;
         }
