@@ -97,6 +97,18 @@ def test_the_weakest_stripe_gets_the_last_slab():
     assert placed.stripes_by_producer == {"2": [1]}
 
 
+def test_a_lost_slab_is_replaced_before_one_under_notice():
+    stripes = [Stripe(("0",), leaving=("1",)), Stripe(("0",))]
+    assert place([0, 0, 1], 2, stripes).stripes_by_producer == {"2": [1]}
+
+
+@pytest.mark.parametrize("holder", [1, 2])
+def test_a_stripe_with_a_choice_leaves_the_last_slab_to_one_without(holder):
+    placed = place([0, 1, 1], 2, [Stripe(("0",)), Stripe((str(holder),))])
+    assert [added_to(placed, number) for number in (0, 1)] == [[holder], [3 - holder]]
+    assert placed.is_complete
+
+
 def exact_loss(stripes, data_splits, share):
     names = sorted(set().union(*stripes))
     total = 0

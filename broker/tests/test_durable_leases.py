@@ -1,6 +1,7 @@
 """Durable leases through the API: stripes, groups, replacement, resizing and quotes."""
 
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from sqlalchemy import insert, select
@@ -175,6 +176,21 @@ def test_a_lease_queues_fills_and_resizes_by_whole_stripes(world):
     poor = world.consumer(3 * 1000 * SLAB_SECOND_NANOUSD)
     world.machine(9)
     assert world.lease(poor, 4, **options).granted_slabs == 2
+
+
+@pytest.mark.parametrize("backend", ["postgresql"])
+def test_leases_that_lose_a_producer_at_once_share_the_last_slabs(world):
+    failing, *_, spare = (world.machine(slabs) for slabs in (6, 6, 0))
+    consumers = [world.consumer() for _ in range(6)]
+    leases = [world.lease(it, 2, LONG_SECONDS, durability="replicas:2") for it in consumers]
+    spare.slabs = 4
+    world.run(300)
+    with ThreadPoolExecutor(len(leases)) as threads:
+        list(threads.map(report_failure, consumers, leases, [failing] * len(leases)))
+    widths = [
+        len(stripes_of(served(world, *pair))[0]) for pair in zip(consumers, leases, strict=True)
+    ]
+    assert sorted(widths) == [1, 1, 2, 2, 2, 2]
 
 
 def test_a_search_among_many_producers_reads_few(world, monkeypatch):

@@ -8,6 +8,7 @@ import pytest
 from broker.tests.world import PRICE_NANOUSD, audit, wish
 from memtrade_broker.pricing.policy import FixedPrice
 from memtrade_protocol import models
+from memtrade_protocol.durability import parse_durability
 from memtrade_protocol.errors import Conflict, InsufficientFunds
 
 STEPS = 120
@@ -15,8 +16,10 @@ MACHINE_SLABS = 6
 
 
 class Run:
-    def __init__(self, world, seed):
+    def __init__(self, world, seed, durability):
         self.world = world
+        self.durability = durability
+        self.width = parse_durability(durability).width if durability else 1
         self.random = random.Random(seed)
         self.consumers = [world.consumer(funds) for funds in (4_000_003, 10**9)]
         for _ in range(3):
@@ -34,8 +37,11 @@ class Run:
         with suppress(Conflict, InsufficientFunds):
             self.random.choice(actions)()
 
+    def size(self):
+        return self.random.randint(1, 7 // self.width) * self.width
+
     def create(self):
-        slabs = self.random.randint(1, 7)
+        slabs = self.size()
         request = wish(
             slabs,
             self.random.uniform(50, 1500),
@@ -43,6 +49,7 @@ class Run:
             queue_seconds=self.random.choice([0, 200]),
             auto_renew=self.random.random() < 0.3,
             bandwidth_bytes_per_second=self.random.choice([None, 10**8]),
+            durability=self.durability,
         )
         self.consumer.create_lease(request)
 
@@ -84,7 +91,7 @@ class Run:
 
     def update(self):
         request = models.LeaseUpdate(
-            slabs=self.random.choice([None, self.random.randint(1, 7)]),
+            slabs=self.random.choice([None, self.size()]),
             duration_seconds=self.random.choice([None, self.random.uniform(1, 1500)]),
         )
         self.consumer.update_lease(self.lease.id, request)
@@ -97,9 +104,17 @@ class Run:
             self.consumer.release_lease(self.lease.id)
 
 
-@pytest.mark.parametrize(("backend", "seed"), [("sqlite", 1), ("sqlite", 2), ("postgresql", 3)])
-def test_money_and_slabs_add_up_after_every_step(world, seed):
-    run = Run(world, seed)
+@pytest.mark.parametrize(
+    ("backend", "seed", "durability"),
+    [
+        ("sqlite", 1, None),
+        ("sqlite", 2, None),
+        ("postgresql", 3, None),
+        ("sqlite", 4, "replicas:2"),
+    ],
+)
+def test_money_and_slabs_add_up_after_every_step(world, seed, durability):
+    run = Run(world, seed, durability)
     shown = {}
     for _ in range(STEPS):
         run.step()

@@ -57,13 +57,13 @@ class Layout:
     def wants(self, most_slabs: int) -> tuple[list[int], list[int]]:
         """The stripe of each slab to replace, the weakest first, and the stripes to place whole."""
         gaps = sorted(
-            (place, number)
+            (place, place + len(stripe.leaving), number)
             for number, stripe in enumerate(self.stripes)
             if stripe.producers
             for place in range(len(stripe.standing), self.width)
         )[:most_slabs]
         empty = [number for number, stripe in enumerate(self.stripes) if not stripe.producers]
-        return [number for _, number in gaps], empty[: (most_slabs - len(gaps)) // self.width]
+        return [number for *_, number in gaps], empty[: (most_slabs - len(gaps)) // self.width]
 
 
 @dataclass(frozen=True)
@@ -155,12 +155,32 @@ class _Attempt:
                 homeless.append(number)
         # In a fixed order, so that the lease comes to depend on as few outsiders as it can.
         outsiders = sorted(+self._rooms, key=lambda n: (n not in self._own, self._costs[n], n))
+        stranded = []
         for number in homeless:
             if name := next((n for n in outsiders if n not in holders[number]), None):
                 self._take(name, number)
                 holders[number].add(name)
                 if not self._rooms[name]:
                     outsiders.remove(name)
+            else:
+                stranded.append(number)
+        if stranded:
+            for name in outsiders:
+                self._make_way(name, stranded, holders)
+
+    def _make_way(self, roomy: str, stranded: list[int], holders: Mapping[int, set[str]]) -> None:
+        """`roomy` is in every stranded stripe. It takes over other slabs, to free their room."""
+        for name, numbers in list(self.taken.items()):
+            movable = (at for at, number in enumerate(numbers) if roomy not in holders[number])
+            needy = (number for number in stranded[:] if name not in holders[number])
+            for at, number in zip(movable, needy, strict=False):
+                if not self._rooms[roomy]:
+                    return
+                moved, numbers[at] = numbers[at], number
+                self._take(roomy, moved)
+                holders[moved] ^= {name, roomy}
+                holders[number].add(name)
+                stranded.remove(number)
 
     def add(self, numbers: Sequence[int]) -> None:
         """Place as many as fit at all, and as many of those within a group as that allows."""
