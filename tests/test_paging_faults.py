@@ -4,7 +4,11 @@ import errno
 import os
 import random
 import signal
+import struct
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,11 +18,15 @@ from tests.support import raw_nbd as raw
 from tests.support.commands import eventually
 from tests.support.consumer import connect
 from tests.support.nbd import PAGE, error_number, serve
+from tests.support.proxy import Frame, MarketProxy
 from tests.support.raw_nbd import RawClient, request
 from tests.support.signals import freeze, paused
 from tests.support.slab_client import SlabClient
 
 PAGES = 256
+THROTTLED = 17
+# With a short timeout, a producer that only throttles is reported after six seconds.
+THROTTLING_SECONDS = 7.5
 
 
 @pytest.fixture(scope="module")
@@ -110,6 +118,54 @@ def test_one_loss_too_many_is_an_io_error_until_the_page_is_written_again(market
         server.wait_for(health="healthy", lost_pages=0)
 
 
+def test_two_producers_that_both_only_throttle_are_both_waited_for(market):
+    def throttle(frame):
+        yield Frame(THROTTLED, 0, frame.tag, struct.pack("<I", 250_000)).encode()
+
+    with closing(MarketProxy(market.url)) as proxy:
+        proxied = SimpleNamespace(url=proxy.url, consumer_token=market.consumer_token)
+        with serve(proxied, "--durability", "replicas:2", timeout="100ms") as server:
+            disk = server.connect()
+            data = disk.fill(PAGES)
+            server.wait_for(health="healthy")
+            with ThreadPoolExecutor() as reader:
+                with proxy.fault(throttle):
+                    read = reader.submit(disk.holds, data)
+                    time.sleep(THROTTLING_SECONDS)
+                    assert not read.done()
+                assert read.result()
+
+
+def test_one_bad_split_of_the_only_copy_loses_that_page_and_stops_no_writes(market, client):
+    with serve(market, "--durability", "replicas:1") as server:
+        disk = server.connect()
+        data = disk.fill(PAGES)
+        (grant,) = client.lease(server.lease_id).grants
+        with SlabClient.beside_writer(grant.address, grant.id, grant.secret) as slabs:
+            slabs.write(grant.slab_ids[0], 0, bytes(16))
+        assert error_number(disk.read, PAGE) == errno.EIO
+        assert server.status()["lost_pages"] == 1
+
+        disk.write(data[:PAGE])
+        disk.write(data, len(data))
+        disk.flush()
+        assert disk.holds(data + data)
+
+
+def test_the_only_producer_gets_no_writes_while_all_that_it_returns_is_bad(market, client):
+    with serve(market, "--durability", "replicas:1", "--patience", "4s") as server:
+        disk = server.connect()
+        disk.fill(4 * PAGES)  # More than the store's own checks get through meanwhile.
+        (grant,) = client.lease(server.lease_id).grants
+        with SlabClient.beside_writer(grant.address, grant.id, grant.secret) as slabs:
+            for offset in range(0, 4 * PAGES * PAGE, MIB):
+                slabs.write(grant.slab_ids[0], offset, bytes(MIB))
+        assert error_number(disk.read, PAGE) == errno.EIO
+        disk.write(b"x" * PAGE)
+        assert error_number(disk.flush) == errno.ENOSPC
+        assert disk.holds(b"x" * PAGE)
+
+
 def test_a_copy_on_disk_makes_up_for_the_only_producer(market, client, tmp_path):
     with serve(market, "--durability", f"disk:{tmp_path}") as server:
         disk = server.connect()
@@ -152,7 +208,8 @@ def test_a_broker_outage_longer_than_the_lease_loses_only_what_cannot_spill(mark
             for server in (accepting, spilling):
                 server.wait_for(lambda status: not any(it["is_up"] for it in status["producers"]))
             assert error_number(lost.read, PAGE) == errno.EIO
-            spilling.wait_for(disk_pages=PAGES, health="evacuating")
+            accepting.wait_for(health="damaged", lost_pages=2, remote_pages=0)
+            spilling.wait_for(disk_pages=PAGES, health="evacuating", lost_pages=0)
             assert kept.holds(data)
             meanwhile = kept.fill(PAGES // 2, seed=1)
         finally:

@@ -111,8 +111,10 @@ impl Engine {
     }
 
     pub fn take_answer(&mut self, peer: usize, task: Task, answer: Answer<'_>) {
+        let is_done = matches!(answer, Answer::Done(_));
+        self.remote.peers[peer].iter_mut().for_each(|peer| peer.is_failing = !is_done);
         if task.is_write {
-            self.take_acknowledgement(peer, task, matches!(answer, Answer::Done(_)));
+            self.take_acknowledgement(peer, task, is_done);
         } else {
             self.take_split(peer, task, answer);
         }

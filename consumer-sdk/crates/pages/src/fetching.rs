@@ -158,6 +158,7 @@ impl Engine {
         } else {
             self.codec.open(seal, split, &mut fetch.plain)
         };
+        self.remote.peers[peer].iter_mut().for_each(|peer| peer.is_spoiling = !is_sound);
         if !is_sound {
             let page = fetch.page;
             return self.note_corruption(page, place, peer);

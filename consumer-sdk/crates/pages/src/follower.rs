@@ -79,16 +79,24 @@ impl Engine {
         needed
     }
 
+    /// Whether some page has too few splits on other producers that serve. One that is reachable
+    /// but fails its tasks does not count, since it may be reported too.
     fn depends_on(&self, peer: usize) -> bool {
-        let seats = |stripe: &Stripe| stripe.select(|seat| seat.peer == peer);
-        let theirs: Vec<_> = self.remote.stripes.iter().map(seats).collect();
+        let serves = |seat: &Seat| {
+            let other = self.remote.peers[seat.peer].as_ref().filter(|_| seat.peer != peer);
+            other.is_some_and(|it| it.is_up() && !it.is_failing)
+        };
+        let seats = |it: &Stripe| (it.select(|seat| seat.peer == peer), it.select(serves));
+        let columns: Vec<_> = self.remote.stripes.iter().map(seats).collect();
         (0..self.table.pages()).map(|page| &self.table[page]).any(|entry| {
             let Some(place) = entry.remote.filter(|_| !entry.has_local_copy()) else {
                 return false;
             };
-            let (current, former) = theirs[self.remote.number_of(place)];
-            let held = entry.held & current | entry.formerly_held & former;
-            held != 0 && !self.remote.layout.suffice(self.remote.readable(entry) & !held)
+            let (own, others) = columns[self.remote.number_of(place)];
+            let held = |(current, former): (Columns, Columns)| {
+                entry.held & current | entry.formerly_held & former
+            };
+            held(own) != 0 && !self.remote.layout.suffice(held(others))
         })
     }
 
@@ -96,6 +104,7 @@ impl Engine {
         let channel = self.remote.peers[peer].as_mut().and_then(|peer| peer.channel.take());
         if let Some(mut channel) = channel {
             channel.abandon(|task, answer| self.take_answer(peer, task, answer));
+            self.remote.peers[peer].iter_mut().for_each(|peer| peer.is_failing = true);
         }
     }
 
@@ -171,8 +180,7 @@ impl Engine {
         peers.iter().position(is_its).unwrap_or_else(|| {
             let index = peers.iter().position(Option::is_none).unwrap_or(peers.len());
             peers.resize_with(peers.len().max(index + 1), || None);
-            let (link, round_trip) = (link.clone(), Duration::ZERO);
-            peers[index] = Some(Peer { link, channel: None, round_trip, is_corrupt: false });
+            peers[index] = Some(Peer::new(link.clone()));
             index
         })
     }

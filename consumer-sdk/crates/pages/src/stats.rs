@@ -84,7 +84,9 @@ pub struct Counts {
 }
 
 impl Engine {
-    pub fn count(&self, page: u32, census: &mut Census) {
+    /// Only the broker can confirm that a lease has ended, so the index keeps a page that is out of
+    /// reach after the term: a renewal may have got through unanswered. Meanwhile it counts as lost.
+    pub fn count(&self, page: u32, has_lapsed: bool, census: &mut Census) {
         let (entry, layout) = (&self.table[page], self.remote.layout);
         if entry.is_zeros() {
             return;
@@ -92,12 +94,14 @@ impl Engine {
         census.stored_pages += 1;
         census.compressed_bytes += u64::from(entry.length);
         census.disk_pages += u64::from(entry.is_on_disk);
-        census.lost_pages += u64::from(entry.is_lost());
+        let is_remote = entry.remote.is_some() && (!has_lapsed || self.remote.can_read(entry));
+        let is_lost = !is_remote && !entry.has_local_copy();
+        census.lost_pages += u64::from(is_lost);
         if entry.local.is_some() {
             census.pool_pages += 1;
             census.pool_bytes += u64::from(entry.length);
         }
-        if entry.remote.is_some() {
+        if is_remote {
             let units = layout.units(entry.sealed_bytes());
             census.remote_pages += 1;
             census.remote_bytes += (units * layout.unit_bytes() * layout.width) as u64;
@@ -105,7 +109,7 @@ impl Engine {
         let is_new = entry.local.is_some_and(|place| self.local.is_new(place));
         let belongs_on_disk = self.is_tiered() && entry.is_on_disk && entry.remote.is_none();
         let is_sound = is_new || belongs_on_disk || self.remote.holds_in_full(entry);
-        census.degraded_pages += u64::from(!is_sound && !entry.is_lost());
+        census.degraded_pages += u64::from(!is_sound && !is_lost);
     }
 
     pub fn stats(

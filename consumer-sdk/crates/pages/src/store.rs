@@ -221,13 +221,14 @@ impl PageStore {
     pub fn stats(&self) -> Stats {
         let upkeep = &self.core.pool.upkeep;
         let (lease, standing) = (upkeep.lease(), upkeep.standing());
+        let has_lapsed = standing.lease_state == LeaseState::Ended;
         let deadline = Instant::now() + RECOUNT_TIME;
         loop {
             let (mut census, changes) =
                 (Census::default(), self.core.lock_even_if_closed().remote.changes);
             for step in steps(0..self.pages) {
                 let engine = self.core.lock_even_if_closed();
-                step.for_each(|page| engine.count(page, &mut census));
+                step.for_each(|page| engine.count(page, has_lapsed, &mut census));
             }
             let engine = self.core.lock_even_if_closed();
             // Pages that were counted before a slab came or went would belie the stripes' health.

@@ -32,8 +32,10 @@ pub(crate) struct Column {
 pub(crate) struct Condition {
     pub reachable: Columns,
     pub formerly_reachable: Columns,
-    /// Reachable, trusted and not under notice. Only these take writes.
+    /// Reachable, trusted and not under notice.
     pub lasting: Columns,
+    /// The lasting ones, and as a last resort those of corrupt producers.
+    pub writable: Columns,
     pub is_whole: bool,
     /// It has waited long enough to be made whole.
     pub is_overdue: bool,
@@ -92,6 +94,10 @@ impl Stripe {
         let (hurrying, _) = self.select(|seat| seat.hurry_at.is_some_and(|at| at <= now));
         let (lasting, before) = (reachable & staying, self.condition);
         let is_whole = lasting == layout.all();
+        // Corrupt producers that pages depend on keep their seats, so nobody will replace them.
+        let (tolerable, _) = self.select(|seat| seat.hurry_at.is_none() && !peer(seat).is_spoiling);
+        let is_stranded = reachable == layout.all() && !layout.suffice(lasting);
+        let writable = if is_stranded { tolerable } else { lasting };
         if is_whole || before.is_whole {
             self.whole_at = now;
         }
@@ -99,7 +105,8 @@ impl Stripe {
             self.weakened_at = now;
         }
         let is_overdue = hurrying != 0 || self.whole_at + REPLACEMENT_TIME < now;
-        self.condition = Condition { reachable, formerly_reachable, lasting, is_whole, is_overdue };
+        self.condition =
+            Condition { reachable, formerly_reachable, lasting, writable, is_whole, is_overdue };
 
         let distance = |column: u8| {
             let trusted = self.columns[usize::from(column)].current.as_ref().map(peer);

@@ -21,9 +21,24 @@ pub(crate) struct Peer {
     pub round_trip: Duration,
     /// It has returned bytes that it was not given.
     pub is_corrupt: bool,
+    /// The last of its splits to be checked was bad.
+    pub is_spoiling: bool,
+    /// It has done nothing since it last throttled or failed a task, or lost its channel.
+    pub is_failing: bool,
 }
 
 impl Peer {
+    pub fn new(link: Arc<Link>) -> Self {
+        Self {
+            link,
+            channel: None,
+            round_trip: Duration::ZERO,
+            is_corrupt: false,
+            is_spoiling: false,
+            is_failing: false,
+        }
+    }
+
     pub fn is_up(&self) -> bool {
         self.channel.as_ref().is_some_and(|channel| !channel.is_broken())
     }
@@ -87,11 +102,15 @@ impl Stripes {
         })
     }
 
-    /// Space in the nearest stripe that has the most slabs, and at least `least_slabs`.
-    pub fn take(&mut self, sealed_bytes: usize, least_slabs: usize) -> Option<Place> {
+    /// Space in the nearest stripe that has the most lasting slabs.
+    pub fn take(&mut self, sealed_bytes: usize, must_be_whole: bool) -> Option<Place> {
         let units = self.layout.units(sealed_bytes);
         let slabs = |number: usize| self.stripes[number].condition.lasting.count_ones() as usize;
-        let fits = |&it: &usize| slabs(it) >= least_slabs && self.stripes[it].frames.fits(units);
+        let fits = |&number: &usize| {
+            let Stripe { condition, frames, .. } = &self.stripes[number];
+            let will_do = !must_be_whole && self.layout.suffice(condition.writable);
+            (condition.is_whole || will_do) && frames.fits(units)
+        };
         let rank = |&it: &usize| (self.layout.width - slabs(it), self.stripes[it].distance);
         let search = || (0..self.stripes.len()).filter(fits).min_by_key(rank);
         let number = self.favourite.filter(fits).or_else(search)?;

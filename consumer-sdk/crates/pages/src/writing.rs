@@ -119,11 +119,10 @@ impl Engine {
 
     /// False if the page has to wait.
     fn dispatch(&mut self, page: u32, now: Instant) -> bool {
-        let (layout, can_spill) = (self.remote.layout, self.can_spill());
+        let can_spill = self.can_spill();
         let entry = &mut self.table[page];
         if entry.remote.is_none() && !(self.is_endangered && can_spill) {
-            let least_slabs = if can_spill { layout.width } else { layout.needed };
-            entry.remote = self.remote.take(entry.sealed_bytes(), least_slabs);
+            entry.remote = self.remote.take(entry.sealed_bytes(), can_spill);
             // In a full tier it is the oldest pages that go to disk, which the mover sees to.
             let must_wait = || !can_spill || self.is_tiered() && self.remote.room().1 > 0;
             if self.table[page].remote.is_none() && must_wait() {
@@ -141,7 +140,7 @@ impl Engine {
     /// Sends the splits that the stripe lacks and says how many, or None while a channel is full.
     fn send_splits(&mut self, page: u32, place: Place, now: Instant) -> Option<u8> {
         let (entry, number) = (self.table[page], self.remote.number_of(place));
-        let lacking = self.remote.stripes[number].condition.lasting & !entry.held;
+        let lacking = self.remote.stripes[number].condition.writable & !entry.held;
         for column in each_column(lacking) {
             let seat = self.remote.stripes[number].columns[column].current?;
             self.remote.channel(seat).filter(|channel| channel.has_room(now))?;
