@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from memtrade_cli.swap.reach import why_out_of_reach
 from tests.support.commands import Shell
 
 shell = Shell()
@@ -74,6 +75,28 @@ def test_a_mistake_gets_one_line_with_the_remedy(arguments, complaint):
 def test_a_missing_program_is_found_out_before_anything_is_leased():
     result = shell.attempt("run", "--local", "1g", "--", "/dev/null/program")
     assert (result.returncode, result.stderr.count("\n")) == (127, 1)
+
+
+@pytest.mark.parametrize(
+    ("durability", "up", "down", "disk_pages", "is_out_of_reach"),
+    [
+        ("ec:2+1", 2, 1, 0, False),
+        ("ec:2+1", 4, 2, 0, True),
+        ("ec:2+1", 1, 1, 0, True),
+        ("ec:2+1", 0, 3, 9, True),
+        ("ec:2+1", 0, 3, 10, False),
+        ("replicas:2", 1, 1, 0, False),
+        ("replicas:2", 0, 2, 0, True),
+        ("disk:/var/tmp", 0, 1, 9, False),
+    ],
+)
+def test_pages_are_out_of_reach_when_too_few_producers_answer(
+    durability, up, down, disk_pages, is_out_of_reach
+):
+    status = {"durability": durability, "stored_pages": 10, "remote_pages": 10}
+    producers = [{"is_up": True}] * up + [{"is_up": False}] * down
+    reason = why_out_of_reach(status | {"disk_pages": disk_pages, "producers": producers})
+    assert bool(reason) == is_out_of_reach
 
 
 def test_swap_needs_no_extra():

@@ -61,13 +61,9 @@ def stopped(pid):
             os.kill(pid, signal.SIGCONT)
 
 
-def answer_late(frame):
-    time.sleep(0.05)
-    yield frame.encode()
-
-
 def a_holder(stats, *, spared=()):
-    return next(it["producer_id"] for it in stats["producers"] if it["producer_id"] not in spared)
+    holders = (it["producer_id"] for it in stats["producers"] if it["is_up"] and it["slabs"])
+    return next(it for it in holders if it not in spared)
 
 
 def test_twice_the_limit_stays_intact_as_producers_and_the_broker_fail(guest, lease_from):
@@ -88,9 +84,10 @@ def test_twice_the_limit_stays_intact_as_producers_and_the_broker_fail(guest, le
         stats = market.wait_for_repair(without=stalled)
         assert stats["corrupt_splits"] == 0
 
-        corrupt_slabs(market.slabd_pid(a_holder(stats, spared={killed, stalled})))
+        liar = a_holder(stats, spared={killed, stalled})
+        corrupt_slabs(market.slabd_pid(liar))
         program.make_pass()
-        assert market.wait_for_repair()["corrupt_splits"] > 0
+        assert market.wait_for_repair(without=liar)["corrupt_splits"] > 0
 
     market.market.kill_broker()
     for producer in market.market.producers:
@@ -106,8 +103,8 @@ def test_twice_the_limit_stays_intact_as_producers_and_the_broker_fail(guest, le
     assert (held["lost_pages"], held["failed_reads"]) == (0, 0)
 
     program.end()
-    # The kernel trims whole clusters, and keeps the one that each CPU is filling.
-    market.wait_for(lambda it: it["remote_bytes"] < held["remote_bytes"] / 2, "the trim")
+    # The kernel trims whole clusters, but not the header's, each CPU's, or one with a page in use.
+    market.wait_for(lambda it: it["remote_bytes"] < held["remote_bytes"] - MIB, "the trim")
     market.run("swap off")
     assert not market.live_leases()
 
@@ -119,8 +116,15 @@ def test_a_machine_out_of_memory_goes_on_with_a_producer_slow_and_then_stopped(g
     slow = market.market.producers[0]
     market.relayed.add(slow.address)
     slabd_pid = market.slabd_pid(slow.id)
-    program = CheckedProgram(market, f"--local 1GiB --swap 128MiB {CODED}", size_mib=24)
-    squeeze = f"{guest.compile(PROGRAMS / 'ballast.c')} $(cat {RUN_CGROUP}/cgroup.procs) 12"
+    delayed = []
+
+    def answer_late(frame):
+        delayed.append(frame.tag)
+        time.sleep(0.05)
+        yield frame.encode()
+
+    program = CheckedProgram(market, f"--local 1GiB --swap 128MiB {CODED}", size_mib=16)
+    squeeze = f"{guest.compile(PROGRAMS / 'ballast.c')} $(cat {RUN_CGROUP}/cgroup.procs) 8"
     program.make_pass()
     earlier = market.stats()
 
@@ -130,26 +134,26 @@ def test_a_machine_out_of_memory_goes_on_with_a_producer_slow_and_then_stopped(g
             guest.start(f"exec {squeeze}").wait_for_output("locked", PATIENCE_SECONDS)
             program.make_pass()
             stats = market.stats()
-        print(stats)
         assert stats["page_writes"] > earlier["page_writes"]
         assert stats["remote_reads"] > earlier["remote_reads"]
         assert (stats["lost_pages"], stats["failed_reads"]) == (0, 0)
         earlier = stats
 
+    assert delayed
     guest.kill_background()
     program.end()
     assert not market.live_leases()
 
 
-def path_with_broken(guest, tool):
+def path_with_broken(guest, tool, first=""):
     script = guest.scratch / f"broken-{tool}/{tool}"
     script.parent.mkdir(exist_ok=True)
-    script.write_text(f"#!/bin/sh\necho {tool} is broken >&2; exit 1\n")
+    script.write_text(f"#!/bin/sh\n{first}\necho {tool} is broken >&2; exit 1\n")
     script.chmod(0o755)
     return f"/scratch/broken-{tool}:{os.environ['PATH']}"
 
 
-def test_a_refusal_changes_nothing(guest, lease_from):
+def test_a_refusal_changes_nothing_and_off_undoes_a_killed_on(guest, lease_from):
     market = lease_from(producers=2)
     assert "needs root" in market.complaint(ON, setting="as_nobody")
     assert "container" in market.complaint(ON, setting="in_a_container")
@@ -157,6 +161,9 @@ def test_a_refusal_changes_nothing(guest, lease_from):
     assert "lock its memory" in market.complaint(ON, setting="without_locked_memory")
     assert "swapon is broken" in market.complaint(ON, PATH=path_with_broken(guest, "swapon"))
     assert "no leased swap is on" in market.complaint("run --local 8MiB -- true")
+    usual = guest.output("cat /proc/sys/vm/swappiness; echo 0 > /proc/sys/vm/swappiness")
+    assert "swappiness is 0" in market.complaint("run --local 8MiB --swap 64MiB -- true")
+    guest.output(f"echo {usual} > /proc/sys/vm/swappiness")
 
     guest.output(f"mkdir {SERVICE}")
     harvester = market.start(HARVEST)
@@ -164,6 +171,13 @@ def test_a_refusal_changes_nothing(guest, lease_from):
     assert "a harvester runs" in market.complaint(ON)
     assert harvester.stop().returncode == 0
     guest.output(f"rmdir {SERVICE}; rm -r /run/harvester")
+    assert not market.live_leases()
+
+    # As if `on` were killed just before it recorded its server.
+    kill = "echo {} > /run/memtrade-swap/swap.json; kill -KILL $PPID"
+    market.run(ON, status=128 + signal.SIGKILL, PATH=path_with_broken(guest, "mkswap", kill))
+    assert market.live_leases()
+    market.run("swap off")
     assert not market.live_leases()
 
 
@@ -176,19 +190,26 @@ def test_swap_that_is_on_is_reported_and_guarded_and_a_crash_is_cleaned_up(guest
     assert "already on" in market.complaint(ON)
     assert "memtrade swap off" in market.complaint(HARVEST)
     guest.output(f"rmdir {SERVICE}; rm -r /run/harvester")
-    script = "id -un; echo ${MEMTRADE_TOKEN-hidden}; exit 7"
+    script = "id -un; echo $USER $HOME ${MEMTRADE_TOKEN-hidden}; exit 7"
     said = market.run(f"run --local 8MiB --user nobody -- sh -c '{script}'", status=7).stdout
-    assert said.split() == ["nobody", "hidden"]
+    assert said.split() == ["nobody", "nobody", "/nonexistent", "hidden"]
 
     program = CheckedProgram(market, "--local 4MiB", size_mib=8)
     program.make_pass()
-    assert "the swap stays on" in market.complaint("swap off")
+    assert "end some programs" in market.complaint("swap off")
     status = json.loads(market.run("swap status --json").stdout)
     assert (status["state"], status["priority"], status["io_allocations"]) == ("on", 1000, 0)
     assert status["used_bytes"] >= 2 * MIB
     assert status["lease_id"] in market.run("swap status").stdout
     server = status["pid"]
     assert guest.output(f"grep ^0: /proc/{server}/cgroup") == "0::/"
+
+    first, second = (market.slabd_pid(it.id) for it in market.market.producers)
+    with stopped(first), stopped(second):
+        market.wait_for(lambda it: not any(each["is_up"] for each in it["producers"]), "silence")
+        assert "cannot be reached; wait" in market.complaint("swap off")
+        assert "end some programs" in market.complaint("swap off --force")
+    program.make_pass()
 
     guest.output(f"kill -KILL {server}; while [ -e /proc/{server} ]; do sleep 0.2; done")
     assert "has died" in market.complaint("swap status")

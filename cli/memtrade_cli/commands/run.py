@@ -1,7 +1,6 @@
 """`memtrade run`: a program with some of its memory here, and the rest on leased swap."""
 
 import contextlib
-import os
 import subprocess
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -71,7 +70,8 @@ def run(
         with connect(url, token, config, allow_http=allow_http or None, ca_file=ca_file) as broker:
             settings = swap_on.swap_settings(broker, store)
     confinement.require_memory_controller()
-    environment = {key: it for key, it in os.environ.items() if key.upper() != "MEMTRADE_TOKEN"}
+    confinement.require_swappiness()
+    environment = confinement.environment_for(account)
     with _own_swap(settings), confinement.confinement(local_bytes, account) as place:
         try:
             status = foreground.run_to_end([*place.wrapper, *command], environment, place.enter)

@@ -124,19 +124,23 @@ def on(
 
 
 def off(
+    force: Annotated[
+        bool, typer.Option("--force", help="Give up the pages whose producers cannot be reached.")
+    ] = False,
     as_json: JsonOption = False,
     from_unit: Annotated[bool, typer.Option("--from-unit", hidden=True)] = False,
 ) -> None:
     """Bring every page home and release the lease. Needs root.
 
-    If the pages would not fit in memory, the swap stays on.
+    If the pages would not fit in memory, or cannot be reached, the swap stays on.
     """
     from memtrade_cli.swap import record, switch
 
     outcome = None
     if record.DIRECTORY.exists():
         switch.require_machine("turning swap off")
-        outcome = switch.turn_off(SHUTDOWN_WAIT_SECONDS if from_unit else 0, from_unit=from_unit)
+        wait_seconds = SHUTDOWN_WAIT_SECONDS if from_unit else 0
+        outcome = switch.turn_off(wait_seconds, force=force or from_unit, from_unit=from_unit)
     if as_json:
         print_json(
             {"state": "off", "was_on": outcome is not None} | (vars(outcome) if outcome else {})

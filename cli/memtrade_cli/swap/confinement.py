@@ -9,12 +9,13 @@ from pathlib import Path
 
 from memtrade_cli.output import print_line
 from memtrade_producer.harvest.targets import systemd_is_running
-from memtrade_producer.kernel import Kernel, read_text
+from memtrade_producer.kernel import Kernel, read_number, read_text
 from memtrade_producer.swap.system import run_tool
 from memtrade_protocol.errors import InvalidInput, MemtradeError
 
 ROOT = Path("/")
 PREFIX = "memtrade-run-"
+SWAPPINESS = Path("/proc/sys/vm/swappiness")
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,22 @@ def find_user(name: str) -> pwd.struct_passwd:
         return pwd.getpwuid(int(name)) if name.isdecimal() else pwd.getpwnam(name)
     except (KeyError, OverflowError):
         raise InvalidInput(f"there is no user {name!r}; give --user a name or an id") from None
+
+
+def environment_for(user: pwd.struct_passwd | None) -> dict[str, str]:
+    kept = {name: value for name, value in os.environ.items() if name.upper() != "MEMTRADE_TOKEN"}
+    if user is None:
+        return kept
+    # sudo has made these root's, and the user could not write there.
+    return kept | {"HOME": user.pw_dir, "USER": user.pw_name, "LOGNAME": user.pw_name}
+
+
+def require_swappiness() -> None:
+    if read_number(SWAPPINESS) == 0:
+        raise MemtradeError(
+            "vm.swappiness is 0, so a program over its limit would stall and never be swapped; "
+            "run `sudo sysctl vm.swappiness=60`"
+        )
 
 
 def require_memory_controller() -> None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from memtrade_cli.output import print_line, print_report, print_table
+from memtrade_cli.swap.reach import why_out_of_reach
 from memtrade_protocol.units import format_size
 
 PAGE_BYTES = 4096
@@ -53,6 +54,8 @@ def _summary(status: dict[str, Any]) -> dict[str, object]:
         "Traffic": f"{format_size(status['sent_bytes'])} sent, "
         f"{format_size(status['received_bytes'])} received",
     }
+    if reason := why_out_of_reach(status):
+        fields["Health"] = f"{fields['Health']}; reads may fail, since {reason}"
     if compressed_bytes := status["compressed_bytes"]:
         sizes = f"{format_size(stored_bytes)} in {format_size(compressed_bytes)}"
         fields["Compression"] = f"{stored_bytes / compressed_bytes:.2f}x, {sizes}"

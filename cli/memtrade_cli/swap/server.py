@@ -176,7 +176,9 @@ def start_server(
     if not line:
         status = process.wait()
         cause = _last_error(log_path, log_start)
-        raise ServerFailed(cause or f"the swap server ended with status {status}; see {log_path}")
+        # The log goes when the attempt is undone, so there is no pointing to it.
+        remedy = "see dmesg, or `memtrade swap serve --as-swap` for its log"
+        raise ServerFailed(cause or f"the swap server ended with status {status}; {remedy}")
     return process, json.loads(line)
 
 

@@ -10,9 +10,10 @@ from typing import Any
 
 from memtrade_cli.interrupts import interrupt_on_termination
 from memtrade_cli.swap import confinement, machine, record, server, shutdown
+from memtrade_cli.swap.reach import why_out_of_reach
 from memtrade_cli.swap.record import Process, Record
 from memtrade_producer.exclusion import refuse_beside_harvester
-from memtrade_producer.swap.state import why_swapoff_would_not_fit
+from memtrade_producer.swap.state import SwapArea, why_swapoff_would_not_fit
 from memtrade_producer.swap.system import TOOL_TIMEOUT_SECONDS, SwapFailed, run_tool
 from memtrade_protocol.errors import MemtradeError
 from memtrade_protocol.units import KIB
@@ -22,7 +23,7 @@ LABEL = "memtrade-leased"
 SLOWEST_SWAPOFF_BYTES_PER_SECOND = 64 * KIB
 STOP_TIMEOUT_SECONDS = 120.0
 STOP_POLL_SECONDS = 0.05
-ROOM_POLL_SECONDS = 2.0
+WAIT_POLL_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -76,15 +77,18 @@ def _set_up(state: Record, settings: dict[str, Any], priority: int) -> dict[str,
 
 
 def turn_off(
-    wait_seconds: float = 0, *, from_unit: bool = False, for_run: bool = False
+    wait_seconds: float = 0, *, force: bool = False, from_unit: bool = False, for_run: bool = False
 ) -> TurnedOff | None:
-    """None if it was off. It stays on unless its pages fit in memory within `wait_seconds`."""
+    """None if it was off. It stays on unless its pages can come home within `wait_seconds`.
+
+    `force` gives up those that are still out of reach by then.
+    """
     with record.changing():
         if (state := record.load()) is None:
             return None
         if for_run and state.run != Process.of(os.getpid()):
             return None  # Someone has turned ours off, and another one on.
-        _await_room(state, wait_seconds)
+        _await_way_home(state, wait_seconds, force)
         outcome = _take_down(state)
         if not from_unit:
             shutdown.cancel()
@@ -92,18 +96,26 @@ def turn_off(
     return outcome
 
 
-def _await_room(state: Record, wait_seconds: float) -> None:
+def _await_way_home(state: Record, wait_seconds: float, force: bool) -> None:
     deadline_seconds = time.monotonic() + wait_seconds
     # A dead server's pages cannot come back, and so need no room.
     while state.server and state.server.is_running and (area := state.area()):
-        if (reason := why_swapoff_would_not_fit(area)) is None:
+        is_late = time.monotonic() >= deadline_seconds
+        if (obstacle := _obstacle(area, accepts_loss=force and is_late)) is None:
             return
-        if time.monotonic() >= deadline_seconds:
-            raise SwapFailed(
-                f"the swap stays on, because {reason}; "
-                "end some programs, then run `memtrade swap off`"
-            )
-        time.sleep(ROOM_POLL_SECONDS)
+        if is_late:
+            raise SwapFailed(f"the swap stays on, because {obstacle}")
+        time.sleep(WAIT_POLL_SECONDS)
+
+
+def _obstacle(area: SwapArea, *, accepts_loss: bool) -> str | None:
+    # swapoff drops for good a page that it cannot read, though its producer may yet return.
+    status = _status() if area.used_bytes and not accepts_loss else None
+    if reason := status and why_out_of_reach(status):
+        return f"{reason}; wait for them, or give up their pages with `memtrade swap off --force`"
+    if reason := why_swapoff_would_not_fit(area):
+        return f"{reason}; end some programs, then run `memtrade swap off`"
+    return None
 
 
 def _take_down(state: Record) -> TurnedOff:
@@ -115,19 +127,22 @@ def _take_down(state: Record) -> TurnedOff:
     if state.page_cluster:
         machine.restore_readahead(state.page_cluster)
     had_died = state.server is not None and not state.server.is_running
-    lost_bytes = used_bytes if had_died else min(_unreadable_bytes(), used_bytes)
-    if state.server and not had_died:
-        _stop(state.server)
+    status = None if had_died else _status()
+    # swapoff succeeds even where a page cannot be read, so only the server knows.
+    unreadable_bytes = status["failed_reads"] * machine.STORE_PAGE_BYTES if status else 0
+    lost_bytes = used_bytes if had_died else min(unreadable_bytes, used_bytes)
+    # An `on` that was killed may have started a server and not recorded it.
+    process = state.server or (Process.of(status["pid"]) if status else None)
+    if process and process.is_running:
+        _stop(process)
     record.FILE.unlink(missing_ok=True)
     return TurnedOff(used_bytes - lost_bytes, lost_bytes, had_died)
 
 
-def _unreadable_bytes() -> int:
-    """swapoff succeeds even where a page cannot be read, so only the server knows."""
+def _status() -> dict[str, Any] | None:
     with contextlib.suppress(MemtradeError):
-        failed_reads: int = server.server_status(record.SOCKET)["failed_reads"]
-        return failed_reads * machine.STORE_PAGE_BYTES
-    return 0
+        return server.server_status(record.SOCKET)
+    return None
 
 
 def _stop(process: Process) -> None:
