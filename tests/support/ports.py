@@ -1,11 +1,12 @@
 """Ports for servers that cannot be told to pick their own."""
 
 import socket
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 
 @contextmanager
-def reserved_port():
+def reserved_port() -> Iterator[int]:
     """A loopback port that refuses connections until a server listens on it with SO_REUSEADDR.
 
     One that was merely free a moment ago could go to another test.
