@@ -8,8 +8,8 @@ use std::time::Duration;
 use memtrade_wire::frame::{Header, Kind, MAX_BODY_BYTES, MAX_COUNT, Notice, Request};
 
 use crate::grant::Grant;
-use crate::mapping::Mapping;
 use crate::store::Store;
+use memtrade_tier::Mapping;
 
 const MAX_FRAME_BYTES: usize = Header::BYTES + MAX_BODY_BYTES;
 /// Replies to pipelined requests are gathered up to this size. It is also as much of either

@@ -14,7 +14,7 @@ use memtrade_wire::handshake::{Welcome, random_bytes};
 use parking_lot::{Mutex, RwLock};
 
 use crate::bandwidth::Allowance;
-use crate::mapping::Mapping;
+use memtrade_tier::Mapping;
 
 /// The SDK opens up to 17; the rest is room for reconnecting before old ones have closed.
 const MAX_CONNECTIONS: usize = 32;

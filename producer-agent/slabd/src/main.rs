@@ -9,7 +9,6 @@ mod connection;
 mod control;
 mod grant;
 mod listener;
-mod mapping;
 mod pressure;
 mod process;
 mod redis;

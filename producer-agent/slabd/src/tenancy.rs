@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use crate::control::{Assignment, GrantStatus, Kind, Revocation, StoreStatus, after};
 use crate::grant::Grant;
-use crate::mapping::Mapping;
 use crate::redis::{Server, Site};
+use memtrade_tier::Mapping;
 
 /// Consumers ping several times a second, so by then every live one has heard.
 const NOTICE_KEPT: Duration = Duration::from_secs(30);

@@ -4,13 +4,18 @@
 //! |---|---|---|
 //! | `Read` | consumer | `count` extents; with none it is a ping |
 //! | `Write` | consumer | `count` extents, then their bytes in order |
+//! | `Ask` | consumer | a question for the grant's fast tier, in that tier's own format |
 //! | `Done` | producer | `count` outcomes, then for a read the bytes of each `Ok` extent |
 //! | `Throttled` | producer | a `u32`: microseconds to wait; nothing was done |
 //! | `Fenced` | producer | nothing; a later write epoch exists and nothing was written |
 //! | `Notice` | producer | `count` notices; comes unasked, between replies, with tag 0 |
+//! | `Told` | producer | with `count` 1 the tier's answer; with 0, text that says why there is none |
 //!
-//! Requests are answered in order, and each reply repeats its request's tag. Kinds 3 to 15 are
+//! Requests are answered in order, and each reply repeats its request's tag. Kinds 4 to 15 are
 //! kept for further requests, such as atomic operations.
+//!
+//! A `Write` first ends the fast access that its connection has set up, so that no write still in
+//! flight there can land on top of it.
 
 use crate::{SLAB_BYTES, WireError, field};
 
@@ -18,6 +23,7 @@ use crate::{SLAB_BYTES, WireError, field};
 pub const MAX_COUNT: usize = 1024;
 /// The most slab data that one request may read or write.
 pub const MAX_DATA_BYTES: usize = 1 << 20;
+pub const MAX_TIER_MESSAGE_BYTES: usize = 4096;
 pub const MAX_BODY_BYTES: usize = MAX_COUNT * Extent::BYTES + MAX_DATA_BYTES;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -25,10 +31,12 @@ pub const MAX_BODY_BYTES: usize = MAX_COUNT * Extent::BYTES + MAX_DATA_BYTES;
 pub enum Kind {
     Read = 1,
     Write = 2,
+    Ask = 3,
     Done = 16,
     Throttled = 17,
     Fenced = 18,
     Notice = 19,
+    Told = 20,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -60,10 +68,12 @@ impl Header {
         let (kind, fixed_bytes, most_data_bytes) = match bytes[..2] {
             [1, 0] => (Kind::Read, items * Extent::BYTES, 0),
             [2, 0] => (Kind::Write, items * Extent::BYTES, MAX_DATA_BYTES),
+            [3, 0] => (Kind::Ask, 0, MAX_TIER_MESSAGE_BYTES),
             [16, 0] => (Kind::Done, items, MAX_DATA_BYTES),
             [17, 0] => (Kind::Throttled, 4, 0),
             [18, 0] => (Kind::Fenced, 0, 0),
             [19, 0] => (Kind::Notice, items * Notice::BYTES, 0),
+            [20, 0] => (Kind::Told, 0, MAX_TIER_MESSAGE_BYTES),
             _ => return Err(WireError::Malformed("unknown kind of frame")),
         };
         let allowed = fixed_bytes..=fixed_bytes + most_data_bytes;

@@ -50,6 +50,8 @@ pub struct Grant {
     pub id: String,
     pub producer_id: String,
     pub address: String,
+    /// The id of the fabric that also reaches its slabs, if one does.
+    pub fabric: Option<String>,
     #[serde(with = "hex")]
     pub secret: Vec<u8>,
     pub slab_ids: Vec<u32>,
@@ -83,6 +85,8 @@ pub struct Report {
 pub struct Latency {
     pub grant_id: String,
     pub round_trip_ms: f64,
+    /// What the grant's reads and writes go over now.
+    pub tier: &'static str,
 }
 
 #[derive(Debug, Clone, Serialize)]

@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::broker::{Broker, LeaseError, new_idempotency_key, staggered};
-use crate::model::{GrantSlabs, Lease, LeaseState, Report};
+use crate::model::{GrantSlabs, Latency, Lease, LeaseState, Report};
 
 const TICK: Duration = Duration::from_millis(100);
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
@@ -126,8 +126,11 @@ impl Upkeep {
     /// down is never reported.
     pub fn observe(&self, report: Report) {
         let mut state = self.shared.lock();
-        let is_new = |id: &str| state.report.latencies.iter().all(|known| known.grant_id != id);
-        if report.latencies.iter().any(|latency| is_new(&latency.grant_id)) {
+        let is_news = |it: &Latency| {
+            let mut known = state.report.latencies.iter();
+            known.all(|known| (&known.grant_id, known.tier) != (&it.grant_id, it.tier))
+        };
+        if report.latencies.iter().any(is_news) {
             state.latency_due_at = Instant::now();
         }
         state.report = report;

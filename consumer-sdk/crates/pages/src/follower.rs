@@ -36,10 +36,11 @@ fn follow(core: &Core) -> Result<(), PageError> {
         engine.follow(&slabs)
     };
     for (peer, link) in unconnected {
-        let channel = Channel::open(&link);
+        let Some(channel) = Channel::open(&link) else { continue };
         let mut engine = core.lock()?;
+        engine.close_channel(peer);
         engine.remote.peers[peer].as_mut().expect("only this thread removes peers").channel =
-            channel;
+            Some(channel);
         engine.remote.survey();
     }
     Ok(())
@@ -108,7 +109,7 @@ impl Engine {
         }
     }
 
-    /// Returns the peers that could have a channel and have none.
+    /// Returns the peers that could have a channel, or a better one.
     fn follow(&mut self, slabs: &[Slab]) -> Vec<(usize, Arc<Link>)> {
         let mut offered = vec![Vec::new(); self.remote.stripes.len()];
         let mut peers = HashMap::new();
@@ -136,6 +137,8 @@ impl Engine {
             peer.round_trip = link.round_trip().unwrap_or_default();
             let is_listed = peers.contains_key(&Arc::as_ptr(&link));
             if is_listed && link.is_up() && peer.is_up() {
+                let is_outdated = peer.channel.iter().any(Channel::is_outdated);
+                unconnected.extend(is_outdated.then_some((index, link)));
                 continue;
             }
             self.close_channel(index);

@@ -72,6 +72,7 @@ impl PageStore {
         store.spawn("memtrade-follow", follower::run)?;
         store.spawn("memtrade-move", mover::run)?;
         store.wait_until_served(FILL_TIMEOUT.max(options.timeout()))?;
+        store.core.pool.check_tier()?;
         Ok(store)
     }
 

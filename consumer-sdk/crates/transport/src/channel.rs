@@ -2,20 +2,26 @@
 //!
 //! A channel never blocks and, once open, allocates nothing. It sends no request twice: what is
 //! not done is the holder's to ask again, so an old write can never land after a newer one.
+//!
+//! With a fast tier, its frames go through the lane one at a time. Each stays in the output until
+//! it is done, so if the lane fails, the socket carries on from that frame.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use memtrade_tier::{Batch, Lane};
 use memtrade_wire::WireError;
 use memtrade_wire::frame::{Extent, Header, Kind, Notice};
 
 use crate::connection::{TransportError, retry_or_fail};
+use crate::line::has_finished;
 use crate::link::Link;
-use crate::reply::Reply;
-use crate::socket::{BriefPoll, Socket, interest, wait_for};
+use crate::reply::{Reply, Results};
+use crate::socket::{Socket, interest};
 
 const FRAME_TASKS: usize = 256;
 const FRAME_DATA_BYTES: usize = 128 << 10;
@@ -49,12 +55,17 @@ pub enum Answer<'a> {
 struct Frame {
     tag: u32,
     tasks: usize,
+    bytes: usize,
     sent_at: Instant,
 }
 
 pub struct Channel {
     link: Arc<Link>,
     socket: Socket,
+    lane: Option<Box<dyn Lane>>,
+    /// Since when the lane has had the first frame, and whether it has finished it.
+    on_lane: Option<(Instant, bool)>,
+    extents: Vec<Extent>,
     /// The last `gathered` of these are in no frame yet.
     tasks: VecDeque<Task>,
     gathered: usize,
@@ -74,14 +85,17 @@ impl Channel {
     /// Blocks for at most the link's patience. Writes of earlier channels can no longer land.
     pub fn open(link: &Arc<Link>) -> Option<Self> {
         let connect = || {
-            let socket = link.connect_to_write()?.into_socket();
+            let (socket, lane) = link.connect_to_write(FRAME_DATA_BYTES)?.into_parts(link)?;
             socket.0.set_nonblocking(true)?;
-            Ok(socket)
+            Ok((socket, lane))
         };
-        let socket = connect().inspect_err(|error| note_break(link, error)).ok()?;
+        let (socket, lane) = connect().inspect_err(|error| note_break(link, error)).ok()?;
         Some(Self {
             link: link.clone(),
             socket,
+            lane,
+            on_lane: None,
+            extents: Vec::with_capacity(FRAME_TASKS),
             tasks: VecDeque::with_capacity(MOST_TASKS),
             gathered: 0,
             gathered_bytes: 0,
@@ -100,6 +114,12 @@ impl Channel {
     /// A broken channel fails its tasks at the next [`Channel::receive`], and takes no more.
     pub fn is_broken(&self) -> bool {
         self.error.is_some()
+    }
+
+    /// Whether a new channel would have a lane to slabs that this one reaches only by TCP.
+    pub fn is_outdated(&self) -> bool {
+        let has_entered = |&id: &u32| self.lane.as_ref().is_some_and(|lane| lane.has_entered(id));
+        self.link.working_tier().is_some() && !self.link.lock().slab_ids.iter().all(has_entered)
     }
 
     pub fn is_idle(&self) -> bool {
@@ -159,13 +179,20 @@ impl Channel {
         }
         self.output.append(&mut self.gathered_data);
         self.gathered_bytes = 0;
-        self.frames.push_back(Frame { tag: self.tag, tasks: count, sent_at: Instant::now() });
+        let bytes = Header::BYTES + body_bytes as usize;
+        self.frames.push_back(Frame {
+            tag: self.tag,
+            tasks: count,
+            bytes,
+            sent_at: Instant::now(),
+        });
     }
 
     /// Sends as much as the socket takes now.
     pub fn send(&mut self) {
         self.close_frame();
-        if self.output.is_empty() || self.is_broken() {
+        self.drive_lane();
+        if self.output.is_empty() || self.is_broken() || self.lane.is_some() {
             return;
         }
         match self.socket.0.write(&self.output) {
@@ -176,7 +203,10 @@ impl Channel {
 
     /// Passes on the answers that have arrived. Each task gets exactly one.
     pub fn receive(&mut self, mut on_answer: impl FnMut(Task, Answer<'_>)) {
-        if !self.is_broken() && !self.frames.is_empty() {
+        while self.drive_lane() {
+            self.take_from_lane(&mut on_answer);
+        }
+        if !self.is_broken() && !self.frames.is_empty() && self.lane.is_none() {
             self.error = self.try_receive(&mut on_answer).err();
         }
         if self.is_broken() {
@@ -188,7 +218,58 @@ impl Channel {
     pub fn abandon(&mut self, mut on_answer: impl FnMut(Task, Answer<'_>)) {
         self.tasks.drain(..).for_each(|task| on_answer(task, Answer::Failed));
         self.frames.clear();
+        (self.lane, self.on_lane) = (None, None);
         self.gathered = 0;
+    }
+
+    /// What to wait for before there is more to do. None if there is more to do now.
+    pub(crate) fn interest(&self) -> Option<libc::pollfd> {
+        let Some(lane) = &self.lane else {
+            let to_send = if self.output.is_empty() { 0 } else { libc::POLLOUT };
+            return Some(interest(&self.socket, libc::POLLIN | to_send));
+        };
+        let is_under_way = matches!(self.on_lane, Some((_, false)));
+        lane.descriptor().filter(|_| is_under_way).map(|it| interest(&it, libc::POLLIN))
+    }
+
+    /// Gives the lane the first frame, and says whether that is finished.
+    fn drive_lane(&mut self) -> bool {
+        let (Some(lane), Some(frame)) = (&mut self.lane, self.frames.front()) else { return false };
+        let tasks = self.tasks.range(..frame.tasks);
+        if self.on_lane.is_none() && !tasks.clone().all(|it| lane.has_entered(it.extent.slab_id)) {
+            self.lane = None;
+            return false;
+        }
+        let drive = || match self.on_lane {
+            Some((_, true)) => Ok(self.on_lane),
+            Some((since, false)) => {
+                Ok(Some((since, has_finished(&self.link, &mut **lane, since)?)))
+            }
+            None => {
+                self.extents.clear();
+                self.extents.extend(tasks.map(|task| task.extent));
+                let data = &self.output[Header::BYTES + frame.tasks * Extent::BYTES..frame.bytes];
+                lane.start(Batch {
+                    extents: &self.extents,
+                    data: self.tasks[0].is_write.then_some(data),
+                })?;
+                Ok(Some((Instant::now(), lane.is_finished()?)))
+            }
+        };
+        self.on_lane = drive().unwrap_or_else(|error: io::Error| {
+            self.link.fast_tier.iter().for_each(|tier| tier.suspend(&error));
+            (self.lane, self.answered_at) = (None, Instant::now());
+            None
+        });
+        matches!(self.on_lane, Some((_, true)))
+    }
+
+    fn take_from_lane(&mut self, on_answer: &mut impl FnMut(Task, Answer<'_>)) {
+        let (Some(lane), Some(frame)) = (&self.lane, self.frames.pop_front()) else { return };
+        self.on_lane = None;
+        self.output.drain(..frame.bytes);
+        self.link.traffic.direct_batches.fetch_add(1, Relaxed);
+        hand_out(&self.link, self.tasks.drain(..frame.tasks), Results::of(&**lane), on_answer);
     }
 
     fn try_receive(
@@ -234,22 +315,14 @@ impl Channel {
             return Ok(true);
         }
         let frame = self.frames.pop_front().ok_or(WireError::Malformed("a reply to nothing"))?;
-        let returned_bytes = |task: &Task| if task.is_write { 0 } else { task.extent.length };
         let expected = self.tasks.range(..frame.tasks).map(returned_bytes);
         let reply = Reply::decode(&header, body, frame.tag, expected)?;
         self.answered_at = Instant::now();
         let tasks = self.tasks.drain(..frame.tasks);
         match reply {
-            Reply::Done(mut results) => {
-                self.link.failed_reads.end();
-                self.link.throttles.end();
-                for task in tasks {
-                    let bytes = results.take(returned_bytes(&task) as usize);
-                    if bytes.is_none() {
-                        self.link.note_slab_gone(task.extent.slab_id);
-                    }
-                    on_answer(task, bytes.map_or(Answer::Failed, Answer::Done));
-                }
+            Reply::Done(results) => {
+                self.link.traffic.tcp_batches.fetch_add(1, Relaxed);
+                hand_out(&self.link, tasks, results, on_answer);
             }
             Reply::Throttled(wait) => {
                 self.link.note_throttle();
@@ -268,37 +341,31 @@ impl Drop for Channel {
     }
 }
 
+fn returned_bytes(task: &Task) -> u32 {
+    if task.is_write { 0 } else { task.extent.length }
+}
+
+fn hand_out(
+    link: &Link,
+    tasks: impl Iterator<Item = Task>,
+    mut results: Results<'_>,
+    on_answer: &mut impl FnMut(Task, Answer<'_>),
+) {
+    link.failed_reads.end();
+    link.throttles.end();
+    for task in tasks {
+        let bytes = results.take(returned_bytes(&task) as usize);
+        if bytes.is_none() {
+            link.note_slab_gone(task.extent.slab_id);
+        }
+        on_answer(task, bytes.map_or(Answer::Failed, Answer::Done));
+    }
+}
+
 fn note_break(link: &Link, error: &TransportError) {
     link.note_error(error);
     // A producer that answers pings and nothing else must still be reported.
     if link.is_up() {
         link.failed_reads.extend();
-    }
-}
-
-/// Waits for several channels at once.
-#[derive(Default)]
-pub struct Waiter {
-    sockets: Vec<libc::pollfd>,
-    brief_poll: BriefPoll,
-}
-
-impl Waiter {
-    /// Makes room, so that waiting for this many allocates nothing.
-    pub fn reserve(&mut self, channels: usize) {
-        self.sockets.clear();
-        self.sockets.reserve(channels);
-    }
-
-    /// Returns when one of the channels can send or receive more, or after `timeout`.
-    pub fn wait<'a>(&mut self, channels: impl Iterator<Item = &'a Channel>, timeout: Duration) {
-        self.sockets.clear();
-        self.sockets.extend(channels.filter(|channel| !channel.is_idle()).map(|channel| {
-            let to_send = if channel.output.is_empty() { 0 } else { libc::POLLOUT };
-            interest(&channel.socket, libc::POLLIN | to_send)
-        }));
-        if self.sockets.is_empty() || !self.brief_poll.run(&mut self.sockets) {
-            wait_for(&mut self.sockets, timeout);
-        }
     }
 }

@@ -3,11 +3,12 @@
 //! A connection whose reply is not awaited to the end must be dropped, or that late reply would
 //! answer the next request.
 
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, IoSlice, Read};
 use std::net::{SocketAddr, TcpStream};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use memtrade_tier::Batch;
 use memtrade_wire::WireError;
 use memtrade_wire::frame::{Extent, Header, Kind, Notice};
 use memtrade_wire::handshake::{self, Hello, Prover, Welcome};
@@ -52,8 +53,9 @@ pub(crate) struct Connection {
     pub incarnation: u64,
     request: Vec<u8>,
     tag: u32,
-    /// How many bytes each extent of the request in flight brings back.
-    expected: Vec<u32>,
+    kind: Kind,
+    extents: Vec<Extent>,
+    data: Vec<u8>,
     brief_poll: BriefPoll,
     input: Vec<u8>,
     input_start: usize,
@@ -84,7 +86,9 @@ impl Connection {
             incarnation: 0,
             request: Vec::new(),
             tag: 0,
-            expected: Vec::new(),
+            kind: Kind::Read,
+            extents: Vec::new(),
+            data: Vec::new(),
             brief_poll: BriefPoll::default(),
             input: vec![0; FIRST_BUFFER_BYTES],
             input_start: 0,
@@ -102,10 +106,13 @@ impl Connection {
     ) -> Result<u64, TransportError> {
         let nonce = handshake::random_bytes();
         let hello = Hello { grant_id: grant_id.clone(), write_epoch, nonce };
-        self.write_all(&[&handshake::preamble()[..], &hello.encode()].concat(), deadline)?;
+        self.write_all([&handshake::preamble(), &hello.encode()], deadline)?;
         handshake::check_preamble(&self.read_array(deadline)?)?;
         let challenge = self.read_array(deadline)?;
-        self.write_all(&handshake::prove(secret, Prover::Consumer, &hello, &challenge), deadline)?;
+        self.write_all(
+            [&handshake::prove(secret, Prover::Consumer, &hello, &challenge)],
+            deadline,
+        )?;
         match Welcome::decode(&self.read_array(deadline)?)? {
             Welcome::Accepted { incarnation, proof } => {
                 let prover = Prover::Producer { incarnation };
@@ -117,27 +124,58 @@ impl Connection {
         }
     }
 
-    /// Sends a read or, with the extents' `data`, a write. The caller keeps to the frame limits.
-    pub fn send<'a>(
+    /// Makes ready a read or, with the extents' `data`, a write. The caller keeps to the frame limits.
+    pub fn compose<'a>(
         &mut self,
         kind: Kind,
         extents: impl Iterator<Item = Extent>,
         data: impl IntoIterator<Item = &'a [u8]>,
-        deadline: Instant,
-    ) -> Result<(), TransportError> {
-        self.expected.clear();
-        self.request.clear();
-        self.request.resize(Header::BYTES, 0);
-        for extent in extents {
-            self.request.extend_from_slice(&extent.encode());
-            self.expected.push(if kind == Kind::Read { extent.length } else { 0 });
-        }
-        data.into_iter().for_each(|bytes| self.request.extend_from_slice(bytes));
+    ) {
+        self.kind = kind;
+        self.extents.clear();
+        self.extents.extend(extents);
+        self.data.clear();
+        data.into_iter().for_each(|bytes| self.data.extend_from_slice(bytes));
+    }
+
+    pub fn composed(&self) -> Batch<'_> {
+        Batch { extents: &self.extents, data: (self.kind == Kind::Write).then_some(&self.data) }
+    }
+
+    /// Sends what was composed.
+    pub fn send(&mut self, deadline: Instant) -> Result<(), TransportError> {
+        let body_bytes = self.extents.len() * Extent::BYTES + self.data.len();
+        self.begin_request(self.kind, self.extents.len(), body_bytes);
+        self.request.extend(self.extents.iter().flat_map(Extent::encode));
+        self.write_all([&self.request, &self.data], deadline)
+    }
+
+    fn begin_request(&mut self, kind: Kind, count: usize, body_bytes: usize) {
         self.tag = self.tag.checked_add(1).unwrap_or(1);
-        let body_bytes = (self.request.len() - Header::BYTES) as u32;
-        let header = Header { kind, count: self.expected.len() as u16, tag: self.tag, body_bytes };
-        self.request[..Header::BYTES].copy_from_slice(&header.encode());
-        self.write_all(&self.request, deadline)
+        let header =
+            Header { kind, count: count as u16, tag: self.tag, body_bytes: body_bytes as u32 };
+        self.request.clear();
+        self.request.extend(header.encode());
+    }
+
+    /// The answer of the producer's fast tier, or why it gave none. What was composed stays.
+    pub fn ask(
+        &mut self,
+        question: &[u8],
+        deadline: Instant,
+        on_notice: impl FnMut(Notice),
+    ) -> Result<Result<Vec<u8>, String>, TransportError> {
+        self.begin_request(Kind::Ask, 0, question.len());
+        self.write_all([&self.request, question], deadline)?;
+        let (header, body) = self.next_reply(deadline, on_notice)?;
+        let body = &self.input[body];
+        match (header.kind, header.count) {
+            (Kind::Told, 1) if header.tag == self.tag => Ok(Ok(body.to_vec())),
+            (Kind::Told, 0) if header.tag == self.tag => {
+                Ok(Err(String::from_utf8_lossy(body).replace(char::is_control, " ")))
+            }
+            _ => Err(WireError::Malformed("not an answer to the question").into()),
+        }
     }
 
     pub fn poll_for_reply(&mut self) {
@@ -154,25 +192,35 @@ impl Connection {
     pub fn receive(
         &mut self,
         deadline: Instant,
-        mut on_notice: impl FnMut(Notice),
+        on_notice: impl FnMut(Notice),
     ) -> Result<Reply<'_>, TransportError> {
+        let (header, body) = self.next_reply(deadline, on_notice)?;
+        let returned_bytes =
+            |extent: &Extent| if self.kind == Kind::Read { extent.length } else { 0 };
+        Reply::decode(&header, &self.input[body], self.tag, self.extents.iter().map(returned_bytes))
+    }
+
+    fn next_reply(
+        &mut self,
+        deadline: Instant,
+        mut on_notice: impl FnMut(Notice),
+    ) -> Result<(Header, Range<usize>), TransportError> {
         let mut notice_frames = 0;
-        let (header, body) = loop {
+        loop {
             self.fill(Header::BYTES, deadline)?;
             let header = self.input[self.input_start..].first_chunk().expect("it was just filled");
             let header = Header::decode(header)?;
             let frame = self.consume(Header::BYTES + header.body_bytes as usize, deadline)?;
             let body = frame.start + Header::BYTES..frame.end;
             if header.kind != Kind::Notice {
-                break (header, &self.input[body]);
+                return Ok((header, body));
             }
             self.input[body].as_chunks().0.iter().map(Notice::decode).for_each(&mut on_notice);
             notice_frames += 1;
             if notice_frames > LATE_NOTICE_FRAMES {
                 remaining(deadline)?;
             }
-        };
-        Reply::decode(&header, body, self.tag, self.expected.iter().copied())
+        }
     }
 
     fn read_array<const N: usize>(&mut self, deadline: Instant) -> Result<[u8; N], TransportError> {
@@ -210,11 +258,16 @@ impl Connection {
         Ok(())
     }
 
-    fn write_all(&self, mut bytes: &[u8], deadline: Instant) -> Result<(), TransportError> {
-        while !bytes.is_empty() {
+    fn write_all<const N: usize>(
+        &self,
+        parts: [&[u8]; N],
+        deadline: Instant,
+    ) -> Result<(), TransportError> {
+        let mut parts = &mut parts.map(IoSlice::new)[..];
+        while !parts.is_empty() {
             self.await_ready(libc::POLLOUT, deadline)?;
-            match (&self.stream.0).write(bytes) {
-                Ok(count) => bytes = &bytes[count..],
+            match self.stream.send(parts) {
+                Ok(count) => IoSlice::advance_slices(&mut parts, count),
                 Err(error) => retry_or_fail(error)?,
             }
         }

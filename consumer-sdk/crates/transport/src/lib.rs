@@ -7,6 +7,8 @@
 mod bell;
 mod channel;
 mod connection;
+mod fast_tier;
+mod line;
 mod link;
 mod outbox;
 mod pool;
@@ -15,13 +17,15 @@ mod reply;
 mod seal;
 mod socket;
 mod streak;
+mod waiter;
 mod writer;
 
 pub use bell::Bell;
-pub use channel::{Answer, Channel, Task, Waiter};
+pub use channel::{Answer, Channel, Task};
 pub use connection::{Endpoint, TransportError};
 pub use link::{Link, Traffic};
 pub use outbox::{PIECE_BYTES, Write};
 pub use pool::{Pool, Slab};
 pub use read::{Read, read_all, read_raw};
 pub use seal::{Protection, Sealer, Tag};
+pub use waiter::Waiter;

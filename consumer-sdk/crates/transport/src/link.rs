@@ -11,6 +11,8 @@ use memtrade_wire::frame::Notice;
 
 use crate::bell::Bell;
 use crate::connection::{Connection, Endpoint, TransportError, remaining};
+use crate::fast_tier::FastTier;
+use crate::line::Line;
 use crate::outbox::{Outbox, Write};
 use crate::streak::Streak;
 use crate::writer;
@@ -24,10 +26,15 @@ const MAX_NOTICES: usize = 1 << 16;
 pub struct Traffic {
     pub timeouts: AtomicU64,
     pub throttled: AtomicU64,
+    /// Batches of reads or writes that a producer's CPU served,
+    pub tcp_batches: AtomicU64,
+    /// and those that went over a fast tier.
+    pub direct_batches: AtomicU64,
 }
 
 pub struct Link {
     pub(crate) endpoint: Endpoint,
+    pub(crate) fast_tier: Option<FastTier>,
     /// How long the producer may take over one frame before it counts as down.
     pub(crate) patience: Duration,
     pub(crate) traffic: Arc<Traffic>,
@@ -58,11 +65,13 @@ pub(crate) struct State {
     pub round_trip: Option<Duration>,
     /// When each slab goes or went, by the producer's own word.
     pub notices: HashMap<u32, Instant>,
+    /// The slabs that stood at the pool's last refresh.
+    pub slab_ids: Vec<u32>,
 }
 
 #[derive(Default)]
 struct Readers {
-    idle: Vec<Connection>,
+    idle: Vec<Line>,
     in_use: usize,
     waiting: usize,
 }
@@ -70,12 +79,14 @@ struct Readers {
 impl Link {
     pub(crate) fn start(
         endpoint: Endpoint,
+        fast_tier: Option<FastTier>,
         patience: Duration,
         traffic: Arc<Traffic>,
         changed: Arc<Bell>,
     ) -> std::io::Result<Arc<Self>> {
         let link = Arc::new(Self {
             endpoint,
+            fast_tier,
             patience,
             traffic,
             changed,
@@ -108,6 +119,20 @@ impl Link {
 
     pub fn is_up(&self) -> bool {
         self.is_up.load(Relaxed)
+    }
+
+    /// What its reads and writes go over now: `tcp`, `rdma` or `cxl`.
+    pub fn tier(&self) -> &'static str {
+        self.working_tier().map_or("tcp", FastTier::name)
+    }
+
+    /// Why it is on TCP although its grant has a fast tier.
+    pub fn tier_trouble(&self) -> Option<String> {
+        self.fast_tier.as_ref()?.trouble()
+    }
+
+    pub(crate) fn working_tier(&self) -> Option<&FastTier> {
+        self.fast_tier.as_ref().filter(|tier| tier.is_working())
     }
 
     /// The best of a few recent pings.
@@ -241,17 +266,15 @@ impl Link {
         if first == connection.incarnation { Ok(connection) } else { Err(TransportError::Emptied) }
     }
 
-    /// No write of an earlier connection lands after this returns.
-    pub(crate) fn connect_to_write(&self) -> Result<Connection, TransportError> {
-        self.connect(self.write_epoch.fetch_add(1, Relaxed) + 1, Instant::now() + self.patience)
+    /// No write of an earlier line lands after this returns.
+    pub(crate) fn connect_to_write(&self, most_bytes: usize) -> Result<Line, TransportError> {
+        let write_epoch = self.write_epoch.fetch_add(1, Relaxed) + 1;
+        Line::open(self, write_epoch, most_bytes, Instant::now() + self.patience)
     }
 
     /// Claims the right to one read connection, and an idle one if there is any. Every claim is
     /// followed by [`Link::return_reader`].
-    pub(crate) fn claim_reader(
-        &self,
-        deadline: Instant,
-    ) -> Result<Option<Connection>, TransportError> {
+    pub(crate) fn claim_reader(&self, deadline: Instant) -> Result<Option<Line>, TransportError> {
         let mut readers = self.readers.lock().unwrap();
         while readers.in_use == MAX_READERS {
             let timeout = remaining(deadline)?;
@@ -263,10 +286,10 @@ impl Link {
         Ok(readers.idle.pop())
     }
 
-    pub(crate) fn return_reader(&self, connection: Option<Connection>) {
+    pub(crate) fn return_reader(&self, line: Option<Line>) {
         let mut readers = self.readers.lock().unwrap();
         readers.in_use -= 1;
-        readers.idle.extend(connection.filter(|_| self.is_up()));
+        readers.idle.extend(line.filter(|line| self.is_up() && !line.is_outdated(self)));
         if readers.waiting > 0 {
             self.reader_returned.notify_one();
         }

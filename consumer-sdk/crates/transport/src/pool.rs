@@ -1,16 +1,18 @@
 //! The slabs of one lease that can be used now, by the broker's word and the producers' own.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use memtrade_lease::{
     Broker, Failure, FailureReason, Grant, Latency, Lease, LeaseError, Report, Upkeep,
 };
+use memtrade_tier::Fabric;
 use memtrade_wire::frame::MAX_DATA_BYTES;
 
 use crate::bell::Bell;
 use crate::connection::Endpoint;
+use crate::fast_tier::FastTier;
 use crate::link::{Link, State, Traffic};
 
 const LEAST_PATIENCE: Duration = Duration::from_secs(1);
@@ -36,17 +38,28 @@ pub struct Pool {
     pub changed: Arc<Bell>,
     pub traffic: Arc<Traffic>,
     patience: Duration,
+    fabrics: Vec<Fabric>,
+    /// The holder asked for a fast tier by name.
+    insists: bool,
     /// By grant id; None once the pool is closed.
     links: Mutex<Option<HashMap<String, Arc<Link>>>>,
 }
 
 impl Pool {
-    /// Takes the lease. `timeout` is how long a producer may take to answer.
+    /// Takes the lease. `timeout` is how long a producer may take to answer. The request's `fabrics`
+    /// describe this machine's devices, of which the broker hears only the ids.
     pub fn open(
         broker: Broker,
-        request: serde_json::Value,
+        mut request: serde_json::Value,
         timeout: Duration,
     ) -> Result<Self, LeaseError> {
+        let mut fabrics: Vec<Fabric> = Vec::new();
+        if let Some(described) = request.get_mut("fabrics") {
+            let unreadable = |error| tier_refusal(format!("the fabrics cannot be read: {error}"));
+            fabrics = serde_json::from_value(described.take()).map_err(unreadable)?;
+            *described = fabrics.iter().map(Fabric::id).collect();
+        }
+        let insists = request["tier"].as_str().is_some_and(|tier| tier != "tcp");
         let changed = Arc::new(Bell::default());
         let bell = changed.clone();
         Ok(Self {
@@ -54,6 +67,8 @@ impl Pool {
             changed,
             traffic: Arc::default(),
             patience: timeout.max(LEAST_PATIENCE),
+            fabrics,
+            insists,
             links: Mutex::new(Some(HashMap::new())),
         })
     }
@@ -83,7 +98,9 @@ impl Pool {
             let mut state = link.lock();
             forget_old_notices(&mut state, grant);
             if state.failure.is_none() {
-                slabs.extend(standing_slabs(link, &state, &lease, grant));
+                let standing = standing_slabs(link, &state, &lease, grant);
+                state.slab_ids = standing.iter().map(|slab| slab.id).collect();
+                slabs.extend(standing);
             }
             let is_useless =
                 !is_needed(link) && self.is_useless(link, &state, grant, in_touch_since);
@@ -92,7 +109,8 @@ impl Pool {
                 report.failures.push(Failure { grant_id: grant.id.clone(), reason });
             } else if let Some(round_trip) = state.round_trip {
                 let round_trip_ms = (round_trip.as_secs_f64() * 1e3).clamp(1e-3, 60e3);
-                report.latencies.push(Latency { grant_id: grant.id.clone(), round_trip_ms });
+                let (grant_id, tier) = (grant.id.clone(), link.tier());
+                report.latencies.push(Latency { grant_id, round_trip_ms, tier });
             }
         }
         self.upkeep.observe(report);
@@ -106,7 +124,15 @@ impl Pool {
             grant_id: grant.id.clone(),
             secret: grant.secret.clone(),
         };
-        Link::start(endpoint, self.patience, self.traffic.clone(), self.changed.clone()).ok()
+        let fabric = self.fabrics.iter().find(|it| Some(it.id()) == grant.fabric);
+        Link::start(
+            endpoint,
+            fabric.cloned().map(FastTier::new),
+            self.patience,
+            self.traffic.clone(),
+            self.changed.clone(),
+        )
+        .ok()
     }
 
     fn is_useless(
@@ -127,6 +153,28 @@ impl Pool {
         let bills_for_nothing = in_touch_since.as_ref().is_some_and(is_overdue)
             && grant.slab_ids.iter().any(|id| state.notices.get(id).is_some_and(is_overdue));
         is_down || serves_nothing || bills_for_nothing
+    }
+
+    /// Once the links are up: refuses a lease whose tier was asked for by name and does not work.
+    pub fn check_tier(&self) -> Result<(), LeaseError> {
+        let trouble = self.insists.then(|| self.tier_trouble()).flatten();
+        trouble
+            .map(|cause| format!("{cause}; or use transport 'auto'"))
+            .map_or(Ok(()), |it| Err(tier_refusal(it)))
+    }
+
+    /// How many grants use each tier now.
+    pub fn tiers(&self) -> BTreeMap<&'static str, usize> {
+        let mut tiers = BTreeMap::new();
+        for link in self.links().iter().filter(|link| link.is_up()) {
+            *tiers.entry(link.tier()).or_default() += 1;
+        }
+        tiers
+    }
+
+    /// Why some grant is on TCP although it has a fast tier.
+    pub fn tier_trouble(&self) -> Option<String> {
+        self.links().iter().find_map(|link| link.tier_trouble())
     }
 
     pub fn links(&self) -> Vec<Arc<Link>> {
@@ -154,6 +202,11 @@ impl Drop for Pool {
     fn drop(&mut self) {
         self.close();
     }
+}
+
+fn tier_refusal(detail: String) -> LeaseError {
+    let (code, constraint) = ("tier_unavailable".into(), Some("tier".into()));
+    LeaseError::Refused { status: 409, code, detail, constraint }
 }
 
 fn standing_slabs(link: &Arc<Link>, state: &State, lease: &Lease, grant: &Grant) -> Vec<Slab> {

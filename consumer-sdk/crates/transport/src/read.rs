@@ -8,6 +8,7 @@ use memtrade_wire::WireError;
 use memtrade_wire::frame::{Extent, Kind, MAX_COUNT, MAX_DATA_BYTES};
 
 use crate::connection::{Connection, Endpoint, TransportError, remaining};
+use crate::line::Line;
 use crate::link::Link;
 use crate::reply::Reply;
 
@@ -59,7 +60,7 @@ struct Errand<'a> {
     link: &'a Link,
     reads: &'a [Read<'a>],
     has_claim: bool,
-    connection: Option<Connection>,
+    line: Option<Line>,
     /// An idle connection may have been closed by something in between, so it gets a second try.
     may_retry: bool,
     in_flight: usize,
@@ -74,7 +75,7 @@ impl<'a> Errand<'a> {
             link: reads[0].link,
             reads,
             has_claim: false,
-            connection: None,
+            line: None,
             may_retry: false,
             in_flight: 0,
             throttle: Duration::ZERO,
@@ -103,14 +104,14 @@ impl<'a> Errand<'a> {
 
     fn claim(&mut self, until: Instant) -> Result<(), TransportError> {
         if !self.has_claim {
-            self.connection = self.link.claim_reader(until)?;
-            (self.has_claim, self.may_retry) = (true, self.connection.is_some());
+            self.line = self.link.claim_reader(until)?;
+            (self.has_claim, self.may_retry) = (true, self.line.is_some());
         }
         Ok(())
     }
 
     fn send_without_waiting(&mut self) -> bool {
-        self.claim(Instant::now()).is_err() || self.connection.is_none() || self.send()
+        self.claim(Instant::now()).is_err() || self.line.is_none() || self.send()
     }
 
     fn send(&mut self) -> bool {
@@ -119,9 +120,9 @@ impl<'a> Errand<'a> {
     }
 
     fn try_send(&mut self) -> Result<(), TransportError> {
-        let connection = match &mut self.connection {
-            Some(connection) => connection,
-            none => none.insert(self.link.connect(0, self.deadline)?),
+        let line = match &mut self.line {
+            Some(line) => line,
+            none => none.insert(Line::open(self.link, 0, MAX_DATA_BYTES, self.deadline)?),
         };
         let mut frame_bytes = 0;
         let fits = |read: &&Read<'_>| {
@@ -130,13 +131,13 @@ impl<'a> Errand<'a> {
         };
         self.in_flight = self.reads.iter().take(MAX_COUNT).take_while(fits).count();
         let extents = self.reads[..self.in_flight].iter().map(|read| read.extent);
-        connection.send(Kind::Read, extents, [], self.deadline)
+        line.send(self.link, Kind::Read, extents, [], self.deadline)
     }
 
     fn receive(&mut self, until: Instant, deliver: &mut impl FnMut(&Read<'_>, &[u8])) -> bool {
-        let connection = self.connection.as_mut().expect("a request is in flight");
-        connection.poll_for_reply();
-        match connection.receive(until, |notice| self.link.take_notice(notice)) {
+        let line = self.line.as_mut().expect("a request is in flight");
+        line.poll_for_reply();
+        match line.receive(self.link, until) {
             Ok(Reply::Done(mut results)) => {
                 let (answered, rest) = self.reads.split_at(std::mem::take(&mut self.in_flight));
                 for read in answered {
@@ -161,7 +162,7 @@ impl<'a> Errand<'a> {
     }
 
     fn recover(&mut self, error: &TransportError) -> bool {
-        (self.connection, self.in_flight) = (None, 0);
+        (self.line, self.in_flight) = (None, 0);
         self.link.note_error(error);
         let has_timed_out = matches!(error, TransportError::TimedOut);
         if !has_timed_out && std::mem::take(&mut self.may_retry) && self.link.is_up() {
@@ -180,7 +181,7 @@ impl<'a> Errand<'a> {
 impl Drop for Errand<'_> {
     fn drop(&mut self) {
         if self.has_claim {
-            self.link.return_reader(self.connection.take().filter(|_| self.in_flight == 0));
+            self.link.return_reader(self.line.take().filter(|_| self.in_flight == 0));
         }
     }
 }
@@ -198,7 +199,8 @@ pub fn read_raw(
     let mut bytes = Vec::new();
     while wanted.length > 0 {
         let extent = Extent { length: wanted.length.min(MAX_DATA_BYTES as u32), ..wanted };
-        connection.send(Kind::Read, [extent].into_iter(), [], deadline)?;
+        connection.compose(Kind::Read, [extent].into_iter(), []);
+        connection.send(deadline)?;
         match connection.receive(deadline, drop)? {
             Reply::Done(mut results) => {
                 bytes.extend(results.take(extent.length as usize).ok_or(TransportError::Emptied)?);

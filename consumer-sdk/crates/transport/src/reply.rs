@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use memtrade_tier::Lane;
 use memtrade_wire::WireError;
 use memtrade_wire::frame::{Header, Kind, Outcome};
 
@@ -19,6 +20,14 @@ pub(crate) struct Results<'a> {
 }
 
 impl<'a> Results<'a> {
+    pub fn of(lane: &'a dyn Lane) -> Self {
+        let (outcomes, data) = lane.results();
+        // SAFETY: an `Outcome` is one byte, and every byte is a `u8`.
+        let outcomes =
+            unsafe { std::slice::from_raw_parts(outcomes.as_ptr().cast(), outcomes.len()) };
+        Self { outcomes, data }
+    }
+
     /// The next extent's `length` bytes (none, for a write), or None if its slab is gone.
     pub fn take(&mut self, length: usize) -> Option<&'a [u8]> {
         let outcome = *self.outcomes.split_off_first()?;

@@ -1,7 +1,8 @@
 //! Waiting for sockets, asleep or briefly awake.
 
+use std::io::{self, IoSlice};
 use std::net::{Shutdown, TcpStream};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::time::{Duration, Instant};
 
 /// Going to sleep and being woken costs a third of a near producer's round trip.
@@ -13,6 +14,25 @@ const MOST_POLL_DEBT_MICROS: u32 = 100_000;
 
 pub(crate) struct Socket(pub TcpStream);
 
+impl Socket {
+    /// Unlike `write_vectored`, it cannot raise SIGPIPE in a program that has not blocked it.
+    pub fn send(&self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        // SAFETY: a message of zeros is valid. An `IoSlice` is an `iovec`, and these outlive the call.
+        let sent = unsafe {
+            let mut message: libc::msghdr = std::mem::zeroed();
+            (message.msg_iov, message.msg_iovlen) = (parts.as_ptr() as _, parts.len() as _);
+            libc::sendmsg(self.0.as_raw_fd(), &message, libc::MSG_NOSIGNAL)
+        };
+        usize::try_from(sent).map_err(|_| io::Error::last_os_error())
+    }
+}
+
+impl AsRawFd for Socket {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.as_raw_fd()
+    }
+}
+
 impl Drop for Socket {
     /// A forked child may hold the descriptor too, and the producer would count it as open.
     fn drop(&mut self) {
@@ -20,8 +40,8 @@ impl Drop for Socket {
     }
 }
 
-pub(crate) fn interest(socket: &Socket, events: i16) -> libc::pollfd {
-    libc::pollfd { fd: socket.0.as_raw_fd(), events, revents: 0 }
+pub(crate) fn interest(socket: &impl AsRawFd, events: i16) -> libc::pollfd {
+    libc::pollfd { fd: socket.as_raw_fd(), events, revents: 0 }
 }
 
 /// False if the time ran out.

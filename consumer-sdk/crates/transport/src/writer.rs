@@ -3,12 +3,15 @@
 //! One batch is in flight at a time and stays queued until acknowledged. So after a throttle or a
 //! broken connection it is simply sent again, and writes to one place always land in order.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use memtrade_wire::frame::Kind;
+use memtrade_wire::frame::{Kind, MAX_DATA_BYTES};
 
-use crate::connection::{Connection, TransportError};
+use crate::connection::TransportError;
+use crate::fast_tier;
+use crate::line::Line;
 use crate::link::{Link, State};
 use crate::outbox::Write;
 use crate::reply::Reply;
@@ -21,10 +24,11 @@ const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 /// Enough pings to see past a busy moment.
 const PINGS_PER_MEASUREMENT: usize = 4;
 
-pub(crate) fn run(link: &Link) {
+pub(crate) fn run(link: &Arc<Link>) {
     loop {
-        let connected = link.connect_to_write();
-        let Err(error) = connected.and_then(|connection| serve(link, connection)) else { break };
+        fast_tier::try_if_due(link);
+        let connected = link.connect_to_write(MAX_DATA_BYTES);
+        let Err(error) = connected.and_then(|line| serve(link, line)) else { break };
         link.note_error(&error);
         link.set_up(false);
         if !pause(link, RECONNECT_PAUSE) {
@@ -35,17 +39,29 @@ pub(crate) fn run(link: &Link) {
 }
 
 /// Returns Ok once the link is closed.
-fn serve(link: &Link, mut connection: Connection) -> Result<(), TransportError> {
+fn serve(link: &Arc<Link>, mut line: Line) -> Result<(), TransportError> {
     let mut pings = Vec::new();
     let mut batch = Vec::new();
+    let mut heard_at = Instant::now();
     loop {
+        if !batch.is_empty() && line.is_outdated(link) {
+            line = link.connect_to_write(MAX_DATA_BYTES)?;
+        }
         let sent_at = Instant::now();
-        let throttle = exchange(link, &mut connection, &batch)?;
+        let throttle = exchange(link, &mut line, &batch)?;
         if batch.is_empty() {
             pings.push(sent_at.elapsed());
             if pings.len() == PINGS_PER_MEASUREMENT {
                 link.lock().round_trip = pings.drain(..).min();
             }
+        }
+        if heard_at.elapsed() >= PING_INTERVAL {
+            // Writes over a fast tier bring no notices, and succeed even if the producer is dead.
+            if !batch.is_empty() && line.has_lane() {
+                exchange(link, &mut line, &[])?;
+            }
+            heard_at = Instant::now();
+            fast_tier::try_in_background_if_due(link);
         }
         // A producer that takes pings but not writes must stay down, or it is never reported.
         if !link.is_up() && (!batch.is_empty() || link.lock().outbox.is_empty()) {
@@ -66,14 +82,14 @@ fn serve(link: &Link, mut connection: Connection) -> Result<(), TransportError> 
 /// Sends the batch, or a ping if it is empty. Returns the wait if the producer throttled it.
 fn exchange(
     link: &Link,
-    connection: &mut Connection,
+    line: &mut Line,
     batch: &[Write],
 ) -> Result<Option<Duration>, TransportError> {
     let deadline = Instant::now() + link.patience;
     let kind = if batch.is_empty() { Kind::Read } else { Kind::Write };
     let extents = batch.iter().map(|write| write.extent);
-    connection.send(kind, extents, batch.iter().map(Write::bytes), deadline)?;
-    let mut results = match connection.receive(deadline, |notice| link.take_notice(notice))? {
+    line.send(link, kind, extents, batch.iter().map(Write::bytes), deadline)?;
+    let mut results = match line.receive(link, deadline)? {
         Reply::Done(results) => results,
         Reply::Throttled(wait) => {
             link.note_throttle();

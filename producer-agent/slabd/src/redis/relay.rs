@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use super::channel::Channel;
 use super::door::Visitor;
-use crate::mapping::Mapping;
+use memtrade_tier::Mapping;
 
 const BUFFER_BYTES: usize = 32 << 10;
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(10);

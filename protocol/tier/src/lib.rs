@@ -1,0 +1,15 @@
+//! What a fast tier provides: a way to a grant's slabs that does not involve the producer's CPU.
+//!
+//! The authenticated TCP connection stays. It sets the tier up, with messages that only the tier's
+//! two halves understand, carries pings and notices, and reaches the same bytes if the tier fails.
+//! Each half treats the other's messages as a stranger's.
+
+mod consumer;
+mod fabric;
+mod mapping;
+mod producer;
+
+pub use consumer::{Ask, Batch, Lane, Route};
+pub use fabric::{Fabric, FabricKind};
+pub use mapping::Mapping;
+pub use producer::{Host, Memory, Session, Tenant};

@@ -1,0 +1,46 @@
+//! The producer's half of a tier.
+
+use std::io;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+/// One fabric of this machine.
+pub trait Host: Send + Sync {
+    /// Whatever keeps one grant apart from the others.
+    fn admit(&self) -> io::Result<Arc<dyn Tenant>>;
+}
+
+/// One grant on a fabric.
+pub trait Tenant: Send + Sync {
+    /// A slab of zeros. Sessions can reach it from now until it is dropped.
+    fn provide(&self, slab_id: u32) -> io::Result<Box<dyn Memory>>;
+
+    /// For one authenticated connection.
+    fn converse(self: Arc<Self>) -> Box<dyn Session>;
+}
+
+/// Dropped when its connection ends, writes over TCP, or is fenced by a later writer. Once the drop
+/// returns, no write that was in flight through it can land.
+pub trait Session: Send {
+    /// An error's text is shown to the consumer, and should name a remedy.
+    fn answer(&mut self, question: &[u8]) -> io::Result<Vec<u8>>;
+}
+
+/// One slab. Dropping it ends all access and frees it, without waiting for any consumer.
+///
+/// # Safety
+/// `start` must be valid for reads and writes of a whole slab until the drop. Others may change
+/// those bytes at any time, so they are only ever copied, never borrowed.
+pub unsafe trait Memory: Send + Sync {
+    fn start(&self) -> NonNull<u8>;
+
+    /// Whether it is the machine's own RAM, which can be locked and bound to a node.
+    fn is_ram(&self) -> bool {
+        true
+    }
+
+    /// The RAM that it occupies and that is not this process's anonymous memory.
+    fn shared_bytes(&self) -> u64 {
+        0
+    }
+}
