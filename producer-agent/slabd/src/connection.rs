@@ -5,11 +5,14 @@ use std::net::TcpStream;
 use std::ops::Range;
 use std::time::Duration;
 
-use memtrade_wire::frame::{Header, Kind, MAX_BODY_BYTES, MAX_COUNT, Notice, Request};
+use memtrade_tier::Mapping;
+use memtrade_wire::frame::{
+    Header, Kind, MAX_BODY_BYTES, MAX_COUNT, MAX_TIER_MESSAGE_BYTES, Notice, Request,
+};
 
+use crate::fast_access::Conversation;
 use crate::grant::Grant;
 use crate::store::Store;
-use memtrade_tier::Mapping;
 
 const MAX_FRAME_BYTES: usize = Header::BYTES + MAX_BODY_BYTES;
 /// Replies to pipelined requests are gathered up to this size. It is also as much of either
@@ -21,6 +24,7 @@ pub struct Connection<'a> {
     stream: &'a TcpStream,
     store: &'a Store,
     grant: &'a Grant,
+    conversation: &'a Conversation,
     write_epoch: u64,
     seen_notice: u64,
     input: Mapping,
@@ -37,12 +41,14 @@ impl<'a> Connection<'a> {
         stream: &'a TcpStream,
         store: &'a Store,
         grant: &'a Grant,
+        conversation: &'a Conversation,
         write_epoch: u64,
     ) -> io::Result<Self> {
         Ok(Self {
             stream,
             store,
             grant,
+            conversation,
             write_epoch,
             seen_notice: 0,
             input: Mapping::buffer(MAX_FRAME_BYTES)?,
@@ -61,7 +67,11 @@ impl<'a> Connection<'a> {
             let header = Header::decode(header).map_err(io::Error::other)?;
             let body = self.take(header.body_bytes as usize)?;
             self.send_notices()?;
-            self.answer(header, body)?;
+            if header.kind == Kind::Ask {
+                self.tell(header, body)?;
+            } else {
+                self.answer(header, body)?;
+            }
             if self.output_bytes > SMALL_BYTES {
                 self.note_swelling()?;
                 self.flush()?;
@@ -130,8 +140,22 @@ impl<'a> Connection<'a> {
         Ok(())
     }
 
+    fn tell(&mut self, question: Header, body: Range<usize>) -> io::Result<()> {
+        let answer = self.conversation.answer(&self.grant.fast_access, &self.input[body]);
+        let count = answer.is_ok().into();
+        let mut told = answer.unwrap_or_else(String::into_bytes);
+        told.truncate(MAX_TIER_MESSAGE_BYTES);
+        let header =
+            Header { kind: Kind::Told, count, tag: question.tag, body_bytes: told.len() as u32 };
+        self.flush()?;
+        self.stream.write_all(&[&header.encode()[..], &told].concat())
+    }
+
     fn answer(&mut self, header: Header, body: Range<usize>) -> io::Result<()> {
         let request = Request::decode(&header, &self.input[body]).map_err(io::Error::other)?;
+        if header.kind == Kind::Write {
+            self.conversation.end();
+        }
         let (reply_header, reply) = self.output[self.output_bytes..].split_at_mut(Header::BYTES);
         let read_bytes = if header.kind == Kind::Read { request.data_bytes } else { 0 };
         let cost_bytes = u64::from(header.body_bytes) + read_bytes as u64;

@@ -8,6 +8,7 @@ use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+use memtrade_tier::Fabric;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -24,6 +25,10 @@ pub struct Config {
     pub watch: Watch,
     /// None if this machine cannot serve `redis` grants.
     pub stores: Option<redis::Settings>,
+    #[serde(default)]
+    pub fabrics: Vec<Fabric>,
+    /// Slabs in RAM are kept on this node.
+    pub numa_node: Option<u16>,
 }
 
 #[derive(Serialize)]
@@ -66,6 +71,8 @@ pub struct Assignment {
     pub bandwidth_bytes_per_second: Option<u64>,
     pub kind: Kind,
     pub key_prefixes: Option<Vec<String>>,
+    /// The id of the fabric that is to reach its slabs, beside TCP.
+    pub fabric: Option<String>,
 }
 
 #[derive(Deserialize, Clone, Copy, PartialEq, Eq)]
@@ -99,6 +106,16 @@ pub struct Status {
     pub swappable: bool,
     pub grants: Vec<GrantStatus>,
     pub stores: Vec<StoreStatus>,
+    pub fabrics: Vec<FabricStatus>,
+}
+
+#[derive(Serialize)]
+pub struct FabricStatus {
+    pub id: String,
+    /// How many its device holds, if it is one.
+    pub slabs: Option<usize>,
+    /// Why it cannot be served.
+    pub trouble: Option<String>,
 }
 
 #[derive(Serialize)]

@@ -14,7 +14,8 @@ use memtrade_wire::handshake::{Welcome, random_bytes};
 use parking_lot::{Mutex, RwLock};
 
 use crate::bandwidth::Allowance;
-use memtrade_tier::Mapping;
+use crate::fast_access::FastAccess;
+use crate::slab::Slab;
 
 /// The SDK opens up to 17; the rest is room for reconnecting before old ones have closed.
 const MAX_CONNECTIONS: usize = 32;
@@ -23,6 +24,7 @@ pub struct Grant {
     pub secret: Vec<u8>,
     pub incarnation: u64,
     pub allowance: Mutex<Allowance>,
+    pub fast_access: FastAccess,
     memory: RwLock<Memory>,
     /// None while the grant is not being served.
     connections: Mutex<Option<Vec<Arc<TcpStream>>>>,
@@ -33,16 +35,17 @@ pub struct Grant {
 
 #[derive(Default)]
 struct Memory {
-    slabs: BTreeMap<u32, Mapping>,
+    slabs: BTreeMap<u32, Slab>,
     write_epoch: u64,
 }
 
 impl Grant {
-    pub fn new(secret: Vec<u8>, now: Instant) -> Self {
+    pub fn new(secret: Vec<u8>, fast_access: FastAccess, now: Instant) -> Self {
         Self {
             secret,
             incarnation: u64::from_le_bytes(random_bytes()),
             allowance: Mutex::new(Allowance::new(now)),
+            fast_access,
             memory: RwLock::default(),
             connections: Mutex::default(),
             notices: Mutex::default(),
@@ -78,7 +81,7 @@ impl Grant {
         }
     }
 
-    pub fn add_slab(&self, slab_id: u32, slab: Mapping) {
+    pub fn add_slab(&self, slab_id: u32, slab: Slab) {
         self.memory.write().slabs.insert(slab_id, slab);
     }
 
@@ -87,23 +90,26 @@ impl Grant {
         drop(slab); // Unmapping takes a while, and the lock is released by now.
     }
 
+    pub fn shared_bytes(&self) -> u64 {
+        self.memory.read().slabs.values().map(Slab::shared_bytes).sum()
+    }
+
     /// Puts the outcomes and then the data in `body`, and returns their length.
     pub fn read(&self, request: &Request, body: &mut [u8]) -> usize {
         let memory = self.memory.read();
         let mut end = request.extents().len();
         // Touching every extent first lets their misses in the CPU's cache overlap.
-        let first_bytes = request.extents().filter_map(|extent| {
-            memory.slabs.get(&extent.slab_id)?.get(extent.offset as usize).copied()
-        });
+        let first_bytes = request
+            .extents()
+            .filter_map(|extent| memory.slabs.get(&extent.slab_id)?.byte_at(extent.offset));
         std::hint::black_box(first_bytes.fold(0, |all, byte| all | byte));
         for (index, extent) in request.extents().enumerate() {
             body[index] = match memory.slabs.get(&extent.slab_id) {
                 None => Outcome::Gone,
                 Some(_) if !extent.is_in_bounds() => Outcome::OutOfBounds,
                 Some(slab) => {
-                    let bytes = &slab[extent.offset as usize..][..extent.length as usize];
-                    body[end..][..bytes.len()].copy_from_slice(bytes);
-                    end += bytes.len();
+                    slab.copy_out(extent.offset, &mut body[end..][..extent.length as usize]);
+                    end += extent.length as usize;
                     Outcome::Ok
                 }
             } as u8;
@@ -125,7 +131,7 @@ impl Grant {
                 None => Outcome::Gone,
                 Some(_) if !extent.is_in_bounds() => Outcome::OutOfBounds,
                 Some(slab) => {
-                    slab[extent.offset as usize..][..bytes.len()].copy_from_slice(bytes);
+                    slab.copy_in(extent.offset, bytes);
                     Outcome::Ok
                 }
             } as u8;

@@ -77,9 +77,12 @@ fn serve(stream: &Arc<TcpStream>, strangers: &Strangers, store: &Store) -> io::R
     let incarnation = grant.incarnation;
     let prover = Prover::Producer { incarnation };
     let proof = handshake::prove(&grant.secret, prover, &hello, &challenge);
-    let outcome = socket
-        .write_all(&Welcome::Accepted { incarnation, proof }.encode())
-        .and_then(|()| Connection::new(stream, store, &grant, hello.write_epoch)?.serve());
+    let conversation = grant.fast_access.converse(hello.write_epoch);
+    let outcome =
+        socket.write_all(&Welcome::Accepted { incarnation, proof }.encode()).and_then(|()| {
+            Connection::new(stream, store, &grant, &conversation, hello.write_epoch)?.serve()
+        });
+    conversation.end();
     grant.leave(stream);
     outcome
 }

@@ -7,12 +7,16 @@
 mod bandwidth;
 mod connection;
 mod control;
+mod fast_access;
 mod grant;
 mod listener;
+mod numa;
 mod pressure;
 mod process;
 mod redis;
 mod share;
+mod slab;
+mod sources;
 mod store;
 mod tenancy;
 mod watchdog;
@@ -25,6 +29,7 @@ use std::thread;
 
 use bandwidth::Meter;
 use control::{Config, Startup};
+use sources::Sources;
 use store::Store;
 
 fn main() -> ExitCode {
@@ -54,9 +59,10 @@ fn run() -> io::Result<()> {
     let meter = Arc::new(Meter::new(config.bandwidth_bytes_per_second));
     let site = config.stores.map(|settings| redis::Site::new(settings, config.listen.ip(), &meter));
     let site = site.transpose()?.map(Arc::new);
+    let sources = Sources::open(&config.fabrics, config.numa_node)?;
     control::send(&Startup::Listening(socket.local_addr()?))?;
 
-    let store = Arc::new(Store::new(meter, site));
+    let store = Arc::new(Store::new(meter, site, sources));
     spawn("listener", &store, move |store| listener::run(&socket, store))?;
     spawn("watchdog", &store, move |store| watchdog::run(store, config.watch))?;
     spawn("reporter", &store, |store| control::report(store))?;

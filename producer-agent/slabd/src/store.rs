@@ -12,6 +12,7 @@ use crate::control::{Assignment, Command, Status, after};
 use crate::grant::Grant;
 use crate::pressure::{Need, Watch};
 use crate::redis::Site;
+use crate::sources::Sources;
 use crate::tenancy::Tenancy;
 use crate::{process, share};
 
@@ -32,6 +33,7 @@ struct Books {
     /// Ended grants, each with its next slab id.
     ended: VecDeque<(String, u64)>,
     site: Option<Arc<Site>>,
+    sources: Sources,
     assigned_version: u64,
     version_in_force: u64,
     new_watch: Option<Watch>,
@@ -41,8 +43,8 @@ struct Books {
 }
 
 impl Store {
-    pub fn new(meter: Arc<Meter>, site: Option<Arc<Site>>) -> Self {
-        let books = Mutex::new(Books { site, ..Books::default() });
+    pub fn new(meter: Arc<Meter>, site: Option<Arc<Site>>, sources: Sources) -> Self {
+        let books = Mutex::new(Books { site, sources, ..Books::default() });
         Self { books, changed: Condvar::new(), meter }
     }
 
@@ -133,6 +135,7 @@ impl Store {
             swappable: books.tenancies.values().any(|tenancy| tenancy.swappable),
             grants: books.tenancies.values().filter_map(|each| each.status(now)).collect(),
             stores: books.tenancies.values().filter_map(Tenancy::store_status).collect(),
+            fabrics: books.sources.status(),
         }
     }
 }
@@ -140,7 +143,10 @@ impl Store {
 impl Books {
     fn resident_bytes(&self) -> u64 {
         let stores = self.tenancies.values().filter_map(Tenancy::store_status);
-        process::resident_bytes() + stores.map(|store| store.resident_bytes).sum::<u64>()
+        let shared = self.tenancies.values().map(|tenancy| tenancy.grant.shared_bytes());
+        process::resident_bytes()
+            + shared.sum::<u64>()
+            + stores.map(|store| store.resident_bytes).sum::<u64>()
     }
 
     /// Each slab's grant, id and deadline.
@@ -161,7 +167,7 @@ impl Books {
         for assignment in assignments {
             let begin = || {
                 let earlier = self.ended.iter().find(|ended| ended.0 == assignment.grant_id);
-                Tenancy::new(assignment, earlier.map_or(0, |ended| ended.1), now)
+                Tenancy::new(assignment, &self.sources, earlier.map_or(0, |ended| ended.1), now)
             };
             let tenancy = self.tenancies.entry(assignment.grant_id.clone()).or_insert_with(begin);
             tenancy.trim_to(assignment, now);
@@ -171,7 +177,13 @@ impl Books {
         let mut room_slabs = limit_slabs.saturating_sub(staying);
         for assignment in assignments {
             if let Some(tenancy) = self.tenancies.get_mut(&assignment.grant_id) {
-                tenancy.grow_to(assignment, self.site.as_ref(), &mut room_slabs, now);
+                tenancy.grow_to(
+                    assignment,
+                    self.site.as_ref(),
+                    &self.sources,
+                    &mut room_slabs,
+                    now,
+                );
             }
         }
     }

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::control::{Assignment, GrantStatus, Kind, Revocation, StoreStatus, after};
+use crate::fast_access::FastAccess;
 use crate::grant::Grant;
 use crate::redis::{Server, Site};
-use memtrade_tier::Mapping;
+use crate::sources::Sources;
 
 /// Consumers ping several times a second, so by then every live one has heard.
 const NOTICE_KEPT: Duration = Duration::from_secs(30);
@@ -35,13 +36,19 @@ pub struct Tenancy {
 }
 
 impl Tenancy {
-    pub fn new(assignment: &Assignment, next_slab_id: u64, now: Instant) -> Self {
+    pub fn new(
+        assignment: &Assignment,
+        sources: &Sources,
+        next_slab_id: u64,
+        now: Instant,
+    ) -> Self {
+        let fast_access = FastAccess::new(sources.admit(assignment.fabric.as_deref()));
         Self {
             grant_id: assignment.grant_id.clone(),
             kind: assignment.kind,
             server: None,
             last_port: None,
-            grant: Arc::new(Grant::new(assignment.secret.clone(), now)),
+            grant: Arc::new(Grant::new(assignment.secret.clone(), fast_access, now)),
             account_id: assignment.account_id.clone(),
             reserved_bytes_per_second: None,
             next_slab_id,
@@ -78,6 +85,7 @@ impl Tenancy {
         &mut self,
         assignment: &Assignment,
         site: Option<&Arc<Site>>,
+        sources: &Sources,
         room_slabs: &mut usize,
         now: Instant,
     ) {
@@ -88,7 +96,7 @@ impl Tenancy {
             }
             self.next_slab_id = self.next_slab_id.max(u64::from(slab_id) + 1);
             let allowed = u64::from(slab_id) >= first_new_id && *room_slabs > 0;
-            if allowed && self.provide(slab_id, site) {
+            if allowed && self.provide(slab_id, site, sources) {
                 self.slabs.insert(slab_id, None);
                 *room_slabs -= 1;
             } else {
@@ -104,10 +112,12 @@ impl Tenancy {
     }
 
     /// Finds the memory for one more slab, if it can.
-    fn provide(&mut self, slab_id: u32, site: Option<&Arc<Site>>) -> bool {
+    fn provide(&mut self, slab_id: u32, site: Option<&Arc<Site>>, sources: &Sources) -> bool {
         match (self.kind, site) {
             (Kind::Slabs, _) => {
-                let Ok(slab) = Mapping::slab() else { return false };
+                let Ok(slab) = sources.provide(slab_id, &self.grant.fast_access) else {
+                    return false;
+                };
                 self.swappable |= !slab.lock();
                 self.grant.add_slab(slab_id, slab);
                 true

@@ -10,7 +10,9 @@ MAX_WAIT_SECONDS = 60
 MAX_AMOUNT_NANOUSD = 10**17
 
 Kind = Literal["slabs", "redis"]
-Tier = Literal["tcp"]
+Tier = Literal["tcp", "rdma", "cxl"]
+FabricId = Annotated[str, Field(pattern=r"^(host|dax|ivshmem|rdma):[A-Za-z0-9_.-]{1,64}$")]
+MAX_FABRICS = 8
 
 Id = Annotated[str, Field(pattern=r"^[A-Za-z0-9_]{1,32}$")]
 Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f]+$")]

@@ -7,10 +7,12 @@ from pydantic import Field, field_validator, model_validator
 
 from memtrade_protocol.durability import parse_durability
 from memtrade_protocol.models.common import (
+    MAX_FABRICS,
     MAX_SLABS,
     MAX_TERM_SECONDS,
     Bytes,
     Durable,
+    FabricId,
     Fraction,
     Id,
     Kind,
@@ -50,7 +52,12 @@ class LeaseCreate(Request):
     min_slabs: SlabCount | None = Field(None, description="Accept this few. Default: all.")
     name: Name | None = None
     kind: Kind = "slabs"
-    tier: Tier | None = None
+    tier: Tier | None = Field(
+        None, description="Default: the fastest of `fabrics` that costs no more than `tcp`."
+    )
+    fabrics: list[FabricId] = Field(
+        [], max_length=MAX_FABRICS, description="Those that the consumer's machine is on."
+    )
     zone: Zone | None = Field(
         None, description="Default: the market's own or only zone. `any` lifts the constraint."
     )
@@ -175,6 +182,9 @@ class Grant(Reply):
     revocations: list[Revocation] = Field(description="The slabs under notice.")
     price_nanousd_per_gib_hour: int
     bandwidth_bytes_per_second: int | None
+    tier: str = Field("tcp", description="What it was sold as.")
+    fabric: str | None = Field(None, description="What reaches its slabs beside TCP.")
+    tier_in_use: str | None = Field(None, description="As the consumer last reported.")
     tls: bool = Field(False, description="Whether the Redis store speaks TLS.")
     certificate: str | None = Field(
         None, repr=False, description="PEM to trust for the store. None: the system's roots."
@@ -199,6 +209,7 @@ class Lease(Durable):
     end_reason: str | None
     version: int = Field(description="Rises with each change; see `after_version`.")
     kind: str
+    tier: str | None = Field(None, description="The one that was asked for by name.")
     zone: str
     slabs: int
     min_slabs: int
@@ -224,6 +235,7 @@ class Lease(Durable):
 class LatencyReport(Request):
     grant_id: Id
     round_trip_ms: float = Field(gt=0, le=60_000)
+    tier: Tier = Field("tcp", description="What the grant's reads and writes go over now.")
 
 
 class FailureReport(Request):

@@ -38,6 +38,7 @@ class Quote(Durable):
 
     zone: str
     kind: str = "slabs"
+    tier: str = "tcp"
     slabs: int
     available_slabs: int
     unforecast_slabs: int = Field(

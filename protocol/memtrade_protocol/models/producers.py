@@ -6,8 +6,10 @@ from typing import Literal
 from pydantic import Field
 
 from memtrade_protocol.models.common import (
+    MAX_FABRICS,
     MAX_SLABS,
     Bytes,
+    FabricId,
     Fraction,
     Id,
     Kind,
@@ -54,6 +56,11 @@ class GrantStatus(Request):
     )
 
 
+class FabricOffer(Request):
+    id: FabricId = Field(description="`KIND:NAME`, the same on every machine that is on it.")
+    slabs: int | None = Field(None, ge=0, le=1 << 20, description="What its device holds, if any.")
+
+
 class Heartbeat(Request):
     """The whole state each time, so that a lost or repeated heartbeat does no harm."""
 
@@ -73,6 +80,9 @@ class Heartbeat(Request):
     traffic_bytes_per_second: Bytes = 0
     grants: list[GrantStatus] = Field([], max_length=MAX_SLABS)
     kinds: list[Kind] = Field(["slabs"], max_length=8, description="The leases that it can serve.")
+    fabrics: list[FabricOffer] = Field(
+        [], max_length=MAX_FABRICS, description="Over which it can serve slabs, beside TCP."
+    )
     assignments_version: int = Field(
         0, ge=0, le=1 << 62, description="The newest `Assignments.version` that is wholly in force."
     )
@@ -92,6 +102,7 @@ class Producer(Reply):
     address: str
     state: ProducerState
     kinds: list[str] = Field(["slabs"], description="The leases that it can serve.")
+    fabrics: list[str] = Field([], description="Over which it can serve slabs, beside TCP.")
     observing: bool = Field(False, description="It only reports what it would lend.")
     paused: bool = Field(False, description="The operator has paused its account's producers.")
     heartbeat_seconds: float = Field(description="How often the broker wants to hear from it.")
@@ -140,6 +151,7 @@ class Assignment(Reply):
     expires_in_seconds: float
     bandwidth_bytes_per_second: int | None
     kind: str = "slabs"
+    fabric: str | None = Field(None, description="What is to reach its slabs beside TCP.")
     key_prefixes: list[str] | None = Field(
         None, description="The only keys that its Redis store may serve. None allows all."
     )

@@ -50,12 +50,6 @@ impl Mapping {
         Ok(mapping)
     }
 
-    /// Keeps pages out of swap from their first touch. False if we may not lock that much.
-    pub fn lock(&self) -> bool {
-        // SAFETY: the range is ours, and locking does not change its contents.
-        unsafe { libc::mlock2(self.as_ptr().cast(), self.length, libc::MLOCK_ONFAULT) == 0 }
-    }
-
     /// Returns the pages of an unlocked mapping to the kernel. They then read as zeros.
     pub fn discard(&mut self) {
         // SAFETY: the range is ours, and `&mut self` means that nobody is reading it.

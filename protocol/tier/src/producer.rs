@@ -8,11 +8,17 @@ use std::sync::Arc;
 pub trait Host: Send + Sync {
     /// Whatever keeps one grant apart from the others.
     fn admit(&self) -> io::Result<Arc<dyn Tenant>>;
+
+    /// None if its slabs are in RAM.
+    fn capacity_slabs(&self) -> Option<usize> {
+        None
+    }
 }
 
 /// One grant on a fabric.
 pub trait Tenant: Send + Sync {
-    /// A slab of zeros. Sessions can reach it from now until it is dropped.
+    /// Sessions can reach the slab from now until it is dropped. The owner cannot get memory back
+    /// meanwhile, so slow work belongs in a session's answers.
     fn provide(&self, slab_id: u32) -> io::Result<Box<dyn Memory>>;
 
     /// For one authenticated connection.

@@ -12,9 +12,10 @@ use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use memtrade_tier::Mapping;
+
 use super::channel::Channel;
 use super::door::Visitor;
-use memtrade_tier::Mapping;
 
 const BUFFER_BYTES: usize = 32 << 10;
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(10);
