@@ -110,9 +110,10 @@ class Guest:
     """Root on a real kernel: 1 GiB, two CPUs, the host's files, and two disks.
 
     /dev/vda has 2 GiB. /dev/vdb has 256 MiB and is throttled to SLOW_DISK_LIMITS.
+    `topology` is `numa` or `cxl`, as in guest.sh, and `devices` are further arguments for QEMU.
     """
 
-    def __init__(self, kernel, directory, builds):
+    def __init__(self, kernel, directory, builds, topology=None, memory_mib=None, devices=""):
         self.kernel = kernel
         self.scratch = directory / "scratch"
         self._builds = builds
@@ -132,7 +133,7 @@ class Guest:
             disk.truncate(256 << 20)
         slow_disk = (
             f"-drive if=none,id=slow,format=raw,cache=unsafe,file={disk.name},{SLOW_DISK_LIMITS}"
-            " -device virtio-blk-pci,drive=slow"
+            " -device virtio-blk-pci,bus=pcie.0,drive=slow"
         )
         self._forwards = directory / "forwards"
         self._forwards.mkdir()
@@ -142,14 +143,17 @@ class Guest:
         )
         network = (
             f"-netdev user,id=network,restrict=on,ipv6=off,{forwards}"
-            " -device virtio-net-pci,netdev=network,romfile="
+            " -device virtio-net-pci,bus=pcie.0,netdev=network,romfile="
         )
-        command = [LAB / "guest.sh", "--kernel", kernel, "--", "bash", LAB / "serve-jobs.sh"]
+        options = ["--kernel", kernel, *([f"--{topology}"] if topology else [])]
+        command = [LAB / "guest.sh", *options, "--", "bash", LAB / "serve-jobs.sh"]
         settings = {
             "GUEST_SCRATCH": str(self.scratch),
             "GUEST_TIMEOUT": str(LIFETIME_SECONDS),
-            "GUEST_QEMU_ARGS": f"{port} {slow_disk} {network}",
+            "GUEST_QEMU_ARGS": f"{port} {slow_disk} {network} {devices}",
         }
+        if memory_mib:
+            settings["GUEST_MEM"] = str(memory_mib)
         with self._console.open("w") as console:
             self._process = subprocess.Popen(
                 ["setpriv", "--pdeathsig", "TERM", *command],
