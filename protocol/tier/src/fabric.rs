@@ -29,6 +29,11 @@ impl Fabric {
     }
 
     pub fn tier(&self) -> &'static str {
-        if self.kind == FabricKind::Rdma { "rdma" } else { "cxl" }
+        if self.is_mapped() { "cxl" } else { "rdma" }
+    }
+
+    /// Its batches finish as they start.
+    pub fn is_mapped(&self) -> bool {
+        self.kind != FabricKind::Rdma
     }
 }

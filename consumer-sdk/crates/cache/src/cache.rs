@@ -75,6 +75,10 @@ impl Core {
         self.store.lock().unwrap()
     }
 
+    pub fn try_lock(&self) -> Option<MutexGuard<'_, Store>> {
+        self.store.try_lock().ok()
+    }
+
     pub fn is_closed(&self) -> bool {
         self.is_closed.load(Relaxed)
     }

@@ -3,6 +3,7 @@
 //! The keys, the index and the allocator stay in this process. So a read is one round trip,
 //! eviction costs no traffic, and a producer sees nothing but bytes at offsets.
 
+mod at_once;
 mod cache;
 mod eviction;
 mod fetch;

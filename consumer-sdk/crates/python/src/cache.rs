@@ -124,6 +124,9 @@ impl PyCache {
     ) -> PyResult<Option<Bound<'py, PyBytes>>> {
         let (py, keys) = (key.py(), [arguments::key(key)?.bytes]);
         let timeout = optional_duration("timeout", timeout_seconds)?;
+        if let Some(value) = self.cache()?.get_at_once(keys[0], |value| PyBytes::new(py, value)) {
+            return Ok(Some(value));
+        }
         let values = self.run(py, |cache| cache.get_many(&keys, timeout))?;
         Ok(values.iter().next().flatten().map(|value| PyBytes::new(py, value)))
     }

@@ -42,6 +42,10 @@ impl FastTier {
         self.fabric.tier()
     }
 
+    pub fn is_mapped(&self) -> bool {
+        self.fabric.is_mapped()
+    }
+
     pub fn is_working(&self) -> bool {
         self.is_working.load(Relaxed)
     }

@@ -7,7 +7,7 @@ use std::io::{self, ErrorKind};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use memtrade_tier::{Ask, Lane};
+use memtrade_tier::{Ask, Batch, Lane};
 use memtrade_wire::frame::{Extent, Kind};
 
 use crate::connection::{Connection, TransportError, remaining};
@@ -62,6 +62,14 @@ impl Line {
 
     pub fn has_lane(&self) -> bool {
         self.lane.is_some()
+    }
+
+    /// Only for a mapped tier. Any trouble is left for [`Line::send`] to find.
+    pub fn read_mapped(&mut self, extent: Extent) -> Option<&[u8]> {
+        let lane = self.lane.as_deref_mut().filter(|lane| lane.has_entered(extent.slab_id))?;
+        lane.start(Batch { extents: &[extent], data: None }).ok()?;
+        lane.is_finished().ok().filter(|&is_finished| is_finished)?;
+        Results::of(lane).take(extent.length as usize)
     }
 
     /// Whether a new line would have a lane that this one lacks.

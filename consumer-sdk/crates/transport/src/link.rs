@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use memtrade_lease::FailureReason;
 use memtrade_wire::WireError;
-use memtrade_wire::frame::Notice;
+use memtrade_wire::frame::{Extent, Notice};
 
 use crate::bell::Bell;
 use crate::connection::{Connection, Endpoint, TransportError, remaining};
@@ -170,6 +170,19 @@ impl Link {
     /// The sealed value of this version, while the producer may not have it yet.
     pub fn unacknowledged(&self, version: u64) -> Option<Arc<Vec<u8>>> {
         self.lock().outbox.find(version)
+    }
+
+    /// Appends the extent to `into`, if that takes only a copy and the write of `version` has landed.
+    pub fn read_mapped(&self, extent: Extent, version: u64, into: &mut Vec<u8>) {
+        let is_mapped = self.working_tier().is_some_and(FastTier::is_mapped);
+        if is_mapped
+            && self.state.try_lock().is_ok_and(|state| state.outbox.find(version).is_none())
+            && let Ok(mut readers) = self.readers.try_lock()
+            && let Some(bytes) = readers.idle.last_mut().and_then(|line| line.read_mapped(extent))
+        {
+            into.extend_from_slice(bytes);
+            self.traffic.direct_batches.fetch_add(1, Relaxed);
+        }
     }
 
     pub fn queued_bytes(&self) -> usize {

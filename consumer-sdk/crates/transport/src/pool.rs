@@ -1,6 +1,7 @@
 //! The slabs of one lease that can be used now, by the broker's word and the producers' own.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -41,6 +42,7 @@ pub struct Pool {
     fabrics: Vec<Fabric>,
     /// The holder asked for a fast tier by name.
     insists: bool,
+    has_mapped_link: AtomicBool,
     /// By grant id; None once the pool is closed.
     links: Mutex<Option<HashMap<String, Arc<Link>>>>,
 }
@@ -69,6 +71,7 @@ impl Pool {
             patience: timeout.max(LEAST_PATIENCE),
             fabrics,
             insists,
+            has_mapped_link: false.into(),
             links: Mutex::new(Some(HashMap::new())),
         })
     }
@@ -125,6 +128,7 @@ impl Pool {
             secret: grant.secret.clone(),
         };
         let fabric = self.fabrics.iter().find(|it| Some(it.id()) == grant.fabric);
+        self.has_mapped_link.fetch_or(fabric.is_some_and(Fabric::is_mapped), Relaxed);
         Link::start(
             endpoint,
             fabric.cloned().map(FastTier::new),
@@ -161,6 +165,11 @@ impl Pool {
         trouble
             .map(|cause| format!("{cause}; or use transport 'auto'"))
             .map_or(Ok(()), |it| Err(tier_refusal(it)))
+    }
+
+    /// Whether [`Link::read_mapped`] is worth trying.
+    pub fn may_be_mapped(&self) -> bool {
+        self.has_mapped_link.load(Relaxed)
     }
 
     /// How many grants use each tier now.
