@@ -9,8 +9,8 @@ ARGS ?=
 WORKERS ?= 3
 BIOME := cd broker/memtrade_broker/console && npx --yes @biomejs/biome@2.6.11
 
-.PHONY: help demo test test-kernel test-install test-console test-terraform test-cloud test-packages
-.PHONY: deb lint format bench setup constraints clean
+.PHONY: help demo test test-kernel test-tiers test-install test-console test-terraform test-cloud
+.PHONY: test-packages deb lint format bench setup constraints clean
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -32,6 +32,10 @@ test-kernel: setup ## Run the tests that need a real kernel, in QEMU; ARGS go to
 	@# Compiling is slow under emulation, and the guest forgets what it has compiled.
 	python -m compileall -q */memtrade*
 	pytest tests/kernel $(ARGS)
+
+test-tiers: setup ## Run the tests of RDMA, CXL devices and NUMA tiering, in QEMU; ARGS go to pytest
+	python -m compileall -q */memtrade*
+	pytest tests/tiers $(ARGS)
 
 test-install: setup ## Check that a wheel and a git URL each install and run the demo
 	infra/test-install.sh

@@ -26,6 +26,7 @@ SUITES = [
     "swap_speed",
     "swap_straggler",
     "swap_traffic",
+    "tier_speed",
 ]
 
 
