@@ -47,7 +47,8 @@ class LocalMarket:
     """Entering starts or resumes the market in `directory`; leaving stops it.
 
     `broker_settings` and `producer_settings` are named as in the config file, such as
-    `{"heartbeat_timeout": "2s"}`. Nothing else configures the children.
+    `{"heartbeat_timeout": "2s"}`. Nothing else configures the children. With `mapped`, consumers
+    on this machine map the producers' slabs instead of reaching them over TCP.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class LocalMarket:
         database: str | None = None,
         broker_settings: Mapping[str, object] | None = None,
         producer_settings: Mapping[str, object] | None = None,
+        mapped: bool = False,
     ) -> None:
         if lend_bytes < SLAB_BYTES:
             raise InvalidInput(
@@ -73,6 +75,7 @@ class LocalMarket:
             "lend": lend_bytes,
             "listen": f"{HOST}:0",
             "headroom": PRODUCER_HEADROOM,
+            **({"fabrics": "host"} if mapped else {}),
             **(producer_settings or {}),
         }
         self._broker: Child | None = None

@@ -13,6 +13,7 @@ from memtrade._options import (
     Duration,
     LeaseOptions,
     Size,
+    fabrics_for,
     lease_request,
     plan_cache,
 )
@@ -22,6 +23,7 @@ from memtrade._shared.plan import DEFAULT_LINGER, SharedCacheOptions, plan_share
 from memtrade_protocol import models
 from memtrade_protocol.client import BrokerClient
 from memtrade_protocol.errors import MemtradeError
+from memtrade_protocol.fabrics import ids
 from memtrade_protocol.settings import Settings
 
 if TYPE_CHECKING:
@@ -131,7 +133,9 @@ class Client:
         self, size: Size, duration: Duration = DEFAULT_DURATION, **options: Unpack[LeaseOptions]
     ) -> models.Quote:
         """What one term of such a lease would cost, and whether it could be placed now."""
-        return self._open_broker().quote(lease_request(size, duration, options, self._zone))
+        request = lease_request(size, duration, options, self._zone)
+        fabric_ids = ids(fabrics_for(request))
+        return self._open_broker().quote(request.model_copy(update={"fabrics": fabric_ids}))
 
     def account(self) -> models.Account:
         return self._open_broker().account()

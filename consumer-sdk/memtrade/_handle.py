@@ -71,7 +71,7 @@ class Handle:
                 token=self._access.token,
                 allow_http=self._access.allow_http,
                 ca_file=self._access.ca_file,
-                request_json=self.plan.request.model_dump_json(exclude_none=True),
+                request_json=self.plan.request_json,
                 protection=self.plan.protection,
                 timeout_seconds=self.plan.timeout_seconds,
                 open_timeout_seconds=OPEN_TIMEOUT_SECONDS + self.plan.request.queue_seconds,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
@@ -13,9 +14,10 @@ from memtrade._money import Money, parse_budget, parse_value_per_hit
 from memtrade._purchasing import Goal, price_cap
 from memtrade_protocol import units
 from memtrade_protocol.errors import InvalidInput
+from memtrade_protocol.fabrics import Fabric, consumer_fabrics, described, ids
 from memtrade_protocol.models import LeaseCreate, Weights
 from memtrade_protocol.models.common import MAX_SLABS, MAX_TERM_SECONDS
-from memtrade_protocol.settings import describe
+from memtrade_protocol.settings import Settings, describe
 
 DEFAULT_DURATION = "10m"
 DEFAULT_TIMEOUT_SECONDS = 1.0
@@ -70,6 +72,7 @@ class CachePlan:
     """All that is needed to open a cache, here or in a forked child."""
 
     request: LeaseCreate
+    fabrics: tuple[Fabric, ...]
     protection: Protection
     policy: Policy
     local_bytes: int
@@ -77,6 +80,12 @@ class CachePlan:
     is_auto: bool
     goal: Goal
     review_seconds: float
+
+    @property
+    def request_json(self) -> str:
+        """For the core, which needs the fabrics' devices as well as their ids."""
+        request = self.request.model_dump(mode="json", exclude_none=True)
+        return json.dumps(request | {"fabrics": described(self.fabrics)})
 
     @property
     def half_life_seconds(self) -> float:
@@ -102,8 +111,10 @@ def plan_cache(
         request = lease_request(size, duration, for_lease, default_zone)
         goal = _first_goal(request, request.spread)
         goal = amended(goal, None, options.get("value_per_hit"))
+    fabrics = fabrics_for(request)
     return CachePlan(
-        request=request,
+        request=request.model_copy(update={"fabrics": ids(fabrics)}),
+        fabrics=fabrics,
         is_auto=is_auto,
         goal=goal,
         review_seconds=_review_seconds(options.get("review_interval"), request, is_auto),
@@ -187,6 +198,11 @@ def lease_request(
     return _validated(fields)
 
 
+def fabrics_for(request: LeaseCreate) -> tuple[Fabric, ...]:
+    """Those of this machine that the lease may use."""
+    return consumer_fabrics(Settings.load().fabrics, request.tier)
+
+
 def resized(request: LeaseCreate, size: Size) -> LeaseCreate:
     """The same request for another size, with no minimum or spread above that size."""
     slabs = parse_slabs(size)
@@ -221,10 +237,8 @@ def _parse_local(size: Size) -> int:
 
 
 def _parse_tier(transport: str) -> str | None:
-    if transport in ("rdma", "cxl"):
-        raise InvalidInput(f"{transport} is not available in this version; use auto or tcp")
-    if transport not in ("auto", "tcp"):
-        raise InvalidInput(f"{transport!r} is not a transport; use auto or tcp")
+    if transport not in get_args(Transport):
+        raise InvalidInput(f"{transport!r} is not a transport; use auto, tcp, rdma or cxl")
     return None if transport == "auto" else transport
 
 

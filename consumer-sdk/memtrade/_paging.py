@@ -11,6 +11,7 @@ from memtrade._options import (
     Transport,
     _parse,
     _refuse_unknown,
+    fabrics_for,
     lease_request,
     parse_timeout,
 )
@@ -18,6 +19,7 @@ from memtrade._spill import absolute_path, choose_spill
 from memtrade_protocol import units
 from memtrade_protocol.durability import parse_durability
 from memtrade_protocol.errors import InvalidInput
+from memtrade_protocol.fabrics import described
 from memtrade_protocol.models import Weights
 from memtrade_protocol.settings import Settings
 
@@ -121,4 +123,5 @@ def _request(duration: Duration | None, options: dict[str, Any]) -> dict[str, An
     term = DEFAULT_DURATION if duration is None else duration
     request = lease_request(units.SLAB_BYTES, term, options, Settings.load().zone)
     left_out = {"slabs"} if duration is not None else {"slabs", "duration_seconds"}
-    return request.model_dump(mode="json", exclude=left_out, exclude_unset=True, exclude_none=True)
+    given = request.model_dump(mode="json", exclude=left_out, exclude_unset=True, exclude_none=True)
+    return given | {"fabrics": described(fabrics_for(request))}

@@ -14,6 +14,7 @@ from pydantic import BaseModel, Field, ValidationError
 from memtrade_producer.kernel import Pool
 from memtrade_protocol.errors import MemtradeError
 from memtrade_protocol.executables import find_executable
+from memtrade_protocol.fabrics import Fabric, described
 from memtrade_protocol.models import Assignment, GrantStatus
 
 EXECUTABLE = "memtrade-slabd"
@@ -36,6 +37,12 @@ class StoreStatus(BaseModel):
     restarts: int
 
 
+class FabricStatus(BaseModel):
+    id: str
+    slabs: int | None = Field(description="How many its device holds, if it is one.")
+    trouble: str | None = Field(description="Why it cannot be served.")
+
+
 class SlabdStatus(BaseModel):
     commands: int = 0
     assignments_version: int = 0
@@ -45,6 +52,7 @@ class SlabdStatus(BaseModel):
     swappable: bool = False
     grants: list[GrantStatus] = []
     stores: list[StoreStatus] = []
+    fabrics: list[FabricStatus] = []
 
     @property
     def unreturned_slabs(self) -> int:
@@ -92,6 +100,7 @@ class Slabd:
         on_change: Callable[[], object] = lambda: None,
         stores: dict[str, Any] | None = None,
         log_format: str = "text",
+        fabrics: Sequence[Fabric] = (),
     ) -> None:
         self._process = subprocess.Popen(
             [find_slabd()],
@@ -116,6 +125,7 @@ class Slabd:
             bandwidth_bytes_per_second=bandwidth_bytes_per_second,
             watch=watch,
             stores=stores,
+            fabrics=described(fabrics),
         )
         self.address = self._await_address()
         self._reader.start()

@@ -15,7 +15,7 @@ from memtrade_producer.slabd import Slabd, SlabdFailed, SlabdStatus, watch_for
 from memtrade_producer.stores.site import Site
 from memtrade_producer.supply import Policy, Snapshot, Supply, next_supply
 from memtrade_producer.swap import inspect_swap
-from memtrade_protocol.models import Assignment, GrantStatus, Heartbeat
+from memtrade_protocol.models import Assignment, FabricOffer, GrantStatus, Heartbeat
 from memtrade_protocol.units import SLAB_BYTES, format_duration, slabs_for
 
 LOAD_WINDOW_SECONDS = 1.0
@@ -87,6 +87,7 @@ class StoreManager:
             self._wake,
             stores,
             self._settings.log_format,
+            fabrics=self._settings.fabrics or (),
         )
         self._noted = SlabdStatus()
 
@@ -247,6 +248,11 @@ class StoreManager:
                 traffic_bytes_per_second=self.load.traffic_bytes_per_second,
                 grants=self._served_grants(status),
                 kinds=["slabs", "redis"] if self._site else ["slabs"],
+                fabrics=[
+                    FabricOffer(id=fabric.id, slabs=fabric.slabs)
+                    for fabric in status.fabrics
+                    if fabric.trouble is None
+                ],
                 assignments_version=status.assignments_version,
             )
 

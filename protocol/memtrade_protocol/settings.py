@@ -7,16 +7,27 @@ import tomllib
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import SecretStr, ValidationError
-from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
+from pydantic import PlainValidator, SecretStr, ValidationError
+from pydantic_settings import (
+    BaseSettings,
+    EnvSettingsSource,
+    NoDecode,
+    SettingsConfigDict,
+    SettingsError,
+)
 
 from memtrade_protocol.errors import InvalidInput
+from memtrade_protocol.fabrics import Fabric, parse_fabrics
 from memtrade_protocol.logs import LogFormat
 from memtrade_protocol.text import decode_text
 
 SECTIONS = ("broker", "producer")
+
+
+def _fabrics_if_set(listed: object) -> tuple[Fabric, ...] | None:
+    return None if listed is None else parse_fabrics(listed)
 
 
 class Settings(BaseSettings):
@@ -37,6 +48,7 @@ class Settings(BaseSettings):
     allow_http: bool = False
     ca_file: Path | None = None
     log_format: LogFormat = "text"
+    fabrics: Annotated[tuple[Fabric, ...] | None, NoDecode, PlainValidator(_fabrics_if_set)] = None
 
     @property
     def token_text(self) -> str | None:

@@ -17,9 +17,11 @@ from memtrade_cli import lease_options as options
 from memtrade_cli.amounts import format_slabs
 from memtrade_cli.connection import chosen_zone, connect
 from memtrade_cli.output import CONNECTION_PANEL, ConfigOption, JsonOption, TokenOption, UrlOption
+from memtrade_cli.transports import Transport, TransportOption
 from memtrade_protocol import units
 from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.executables import find_executable
+from memtrade_protocol.fabrics import consumer_fabrics, described
 from memtrade_protocol.logs import LogFormat
 from memtrade_protocol.models.common import MAX_SLABS
 from memtrade_protocol.settings import Settings
@@ -63,6 +65,7 @@ def gateway(
     min_size: Annotated[
         str | None, _option("SIZE", "Always hold this much. Default: one slab per machine.")
     ] = None,
+    transport: TransportOption = Transport.auto,
     policy: Annotated[Policy, typer.Option(help="What to evict when full.")] = Policy.adaptive,
     local: Annotated[str, _option("SIZE", "Keep this much of the hottest data here too.")] = "0",
     timeout: Annotated[str, _option("DURATION", "How long to wait for a producer.")] = "1s",
@@ -126,10 +129,12 @@ def gateway(
         bandwidth=bandwidth,
         weight=weight,
         queue_seconds=units.parse_duration(queue),
+        tier=transport.tier,
     )
+    fabrics = consumer_fabrics(Settings.load(config).fabrics, largest.tier)
     first = largest.model_copy(update={"slabs": least_slabs, "min_slabs": least_slabs})
     settings = {
-        "lease": first.model_dump(mode="json", exclude_none=True),
+        "lease": first.model_dump(mode="json", exclude_none=True) | {"fabrics": described(fabrics)},
         "max_memory_bytes": largest.slabs * units.SLAB_BYTES,
         "max_lease_slabs": MAX_SLABS,
         "address": _listen_address(host, port, has_password=secret is not None),

@@ -80,6 +80,10 @@ def run(
     bandwidth: Annotated[
         str | None, option("RATE", "The cap for all leases together. Default: 100Gbit/s.")
     ] = None,
+    fabric: Annotated[
+        list[str] | None,
+        option("KIND[:NAME]", "Also serve over host, rdma, dax or ivshmem; may be repeated."),
+    ] = None,
     name: Annotated[str | None, option("TEXT", "Default: the host name.")] = None,
     zone: Annotated[str | None, option("TEXT", "Default: the market's own.")] = None,
     notice: Annotated[
@@ -132,6 +136,7 @@ def run(
         listen=listen,
         advertise=advertise,
         bandwidth=bandwidth,
+        fabrics=fabric or None,
         name=name,
         zone=zone,
         notice=notice,

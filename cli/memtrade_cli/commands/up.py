@@ -43,6 +43,9 @@ def up(
     database: Annotated[
         str | None, typer.Option(metavar="URL", help="Default: SQLite in the directory.")
     ] = None,
+    mapped: Annotated[
+        bool, typer.Option("--mapped", help="Let consumers map the slabs, instead of using TCP.")
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Run a local market of real processes until interrupted."""
@@ -50,7 +53,9 @@ def up(
     from memtrade_cli.local_market import LocalMarket
 
     lend_bytes = parse_size(lend)
-    market = LocalMarket(directory, producers, lend_bytes, port, database, WATCHED_BROKER)
+    market = LocalMarket(
+        directory, producers, lend_bytes, port, database, WATCHED_BROKER, mapped=mapped
+    )
     with interrupt_on_termination(), market, suppress(KeyboardInterrupt):
         if as_json:
             output.print_json(market.describe())

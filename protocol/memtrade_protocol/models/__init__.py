@@ -34,6 +34,7 @@ from memtrade_protocol.models.prices import Price, PricePoint, Quote
 from memtrade_protocol.models.producers import (
     Assignment,
     Assignments,
+    FabricOffer,
     ForecastPoint,
     GrantStatus,
     Heartbeat,
@@ -74,6 +75,7 @@ __all__ = [
     "BudgetUpdate",
     "Enrolment",
     "Event",
+    "FabricOffer",
     "FailureReport",
     "Fleet",
     "ForecastPoint",
