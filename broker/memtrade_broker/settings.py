@@ -4,13 +4,13 @@ import os
 import re
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, get_args
 
 from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
 from pydantic_settings import NoDecode
 
 from memtrade_protocol.models import ANY_ZONE
-from memtrade_protocol.models.common import MAX_TERM_SECONDS, Zone
+from memtrade_protocol.models.common import MAX_TERM_SECONDS, Tier, Zone
 from memtrade_protocol.settings import Settings
 from memtrade_protocol.units import Duration, Share, Size, Usd, format_usd
 
@@ -20,6 +20,7 @@ DEFAULT_SPOT_NANOUSD = 1_600_000
 SPOT_PER_PRICE = 4
 MAX_PRICE_NANOUSD = 10**12
 MAX_SPOT_NANOUSD = SPOT_PER_PRICE * MAX_PRICE_NANOUSD
+MAX_TIER_FACTOR = 100
 # Holds the heartbeat of a machine that lends a TiB, each slab under notice in a grant of its own.
 MAX_BODY_BYTES = 8 << 20
 
@@ -32,6 +33,22 @@ def _parse_list(value: Any) -> list[Any]:
 
 def _parse_networks(value: Any) -> list[IPv4Network | IPv6Network]:
     return [ip_network(str(item).strip(), strict=False) for item in _parse_list(value)]
+
+
+def _parse_factors(value: Any) -> Any:
+    if not isinstance(value, dict):
+        text = re.sub(r"\s*[=:]\s*", "=", str(value).strip("{} "))
+        pairs = [item.partition("=")[::2] for item in _parse_list(re.sub("[\"']", "", text))]
+        value = dict(pairs) if len(dict(pairs)) == len(pairs) else {"": ""}
+    try:
+        factors = {str(tier).lower(): float(str(factor)) for tier, factor in value.items()}
+    except ValueError:
+        raise ValueError("give each tier once, with a number, like rdma=1.5,cxl=2") from None
+    if unknown := sorted(factors.keys() - get_args(Tier)):
+        raise ValueError(f"there is no tier {unknown[0]!r}; use {', '.join(get_args(Tier))}")
+    if not all(1 / MAX_TIER_FACTOR <= factor <= MAX_TIER_FACTOR for factor in factors.values()):
+        raise ValueError(f"keep each factor from {1 / MAX_TIER_FACTOR} to {MAX_TIER_FACTOR}")
+    return factors
 
 
 def _default_database() -> str:
@@ -48,6 +65,7 @@ def split_host_port(text: str) -> tuple[str, int]:
 
 Networks = Annotated[list[IPv4Network | IPv6Network], NoDecode, BeforeValidator(_parse_networks)]
 Zones = Annotated[list[Zone], NoDecode, BeforeValidator(_parse_list)]
+TierFactors = Annotated[dict[Tier, float], NoDecode, BeforeValidator(_parse_factors)]
 Period = Annotated[Duration, Field(ge=0.01, le=MAX_TERM_SECONDS)]
 
 
@@ -74,6 +92,8 @@ class BrokerSettings(Settings):
     policy: str | None = None
     price: Annotated[Usd, Field(le=MAX_PRICE_NANOUSD)] | None = None
     price_interval: Period = 300
+    tier_factors: TierFactors = Field(default_factory=dict)
+    """What each tier costs, as a multiple of the zone's price."""
     transfer_price: Annotated[Usd, Field(le=MAX_PRICE_NANOUSD)] = 20_000_000
     commission: Share = 0.05
     settle_interval: Period = 600
@@ -116,6 +136,10 @@ class BrokerSettings(Settings):
     def spot_feed(self) -> str:
         """A fixed price brings its own anchor, so that the default one does not cap it."""
         return self.spot or format_usd((self.price or 0) * SPOT_PER_PRICE or DEFAULT_SPOT_NANOUSD)
+
+    def tier_factor(self, tier: Tier | None) -> float:
+        """A lease that names no tier pays for TCP."""
+        return self.tier_factors.get(tier or "tcp", 1)
 
     def allows_zone(self, zone: str) -> bool:
         return not self.zones or zone in self.zones

@@ -27,6 +27,7 @@ from memtrade_broker.producers.reputation import TrackRecord
 from memtrade_broker.sharing.partitions import PartitionMap
 from memtrade_protocol.durability import parse_durability
 from memtrade_protocol.models import LeaseState, ProducerState, Role
+from memtrade_protocol.models.common import Tier
 
 # SQLite only counts upward by itself in a column that is declared INTEGER.
 Serial = BigInteger().with_variant(Integer(), "sqlite")
@@ -53,6 +54,7 @@ class Table(DeclarativeBase):
         Role: String,
         LeaseState: String,
         ProducerState: String,
+        Tier: String,
         Meter: column_types.MeterText,
         SupplyHistory: column_types.HistoryText,
         Forecast: column_types.ForecastBytes,
@@ -140,6 +142,8 @@ class ProducerRow(Table):
     # What it last reported. Bandwidths are in bytes per second.
     serves_slabs: Mapped[bool] = mapped_column(default=True)
     serves_redis: Mapped[bool] = mapped_column(default=False)
+    fabrics: Mapped[dict[str, int | None]] = mapped_column(JSON, default=dict)
+    """Each with the slabs that its device holds, if it has one."""
     capacity_bytes: Mapped[int] = mapped_column(default=0)
     owner_bytes: Mapped[int] = mapped_column(default=0)
     headroom_bytes: Mapped[int] = mapped_column(default=0)
@@ -168,6 +172,21 @@ class ProducerRow(Table):
     spare_bandwidth: Mapped[int] = mapped_column(default=0)
     reputation: Mapped[float] = mapped_column(default=0)
     cost: Mapped[float] = mapped_column(default=1)
+
+
+class FabricMemberRow(Table):
+    """Lets placement find the producers on a fabric."""
+
+    __tablename__ = "fabric_members"
+    __table_args__ = (Index(None, "fabric", "scope", "zone", "producer_id"),)
+
+    producer_id: Mapped[str] = mapped_column(ForeignKey("producers.id"), primary_key=True)
+    fabric: Mapped[str] = mapped_column(primary_key=True)
+    scope: Mapped[str]
+    """The only account that can be matched on it. Empty if any can."""
+    zone: Mapped[str]
+    tier: Mapped[Tier]
+    is_bounded: Mapped[bool]
 
 
 class SeatRow(Table):
@@ -214,6 +233,8 @@ class LeaseRow(Table):
 
     # What was asked for.
     kind: Mapped[str]
+    tier: Mapped[Tier | None]
+    fabrics: Mapped[list[str]] = mapped_column(JSON, default=list)
     zone: Mapped[str]
     slabs: Mapped[int]
     min_slabs: Mapped[int]
@@ -266,6 +287,11 @@ class LeaseRow(Table):
         return self.linger_us is not None
 
     @property
+    def insists_on_tier(self) -> bool:
+        """It names a fast tier, so TCP will not do."""
+        return self.tier not in (None, "tcp")
+
+    @property
     def width(self) -> int:
         """The slabs in each of its stripes."""
         return parse_durability(self.durability).width if self.durability else 1
@@ -315,6 +341,8 @@ class GrantRow(Table):
     paid_nanousd: Mapped[int]
     is_priced_out: Mapped[bool] = mapped_column(default=False)
     """Left out of a renewal below its producer's floor. It runs out at the old price."""
+    fabric: Mapped[str | None]
+    tier_in_use: Mapped[Tier | None]
 
     # Its Redis store, once the producer has started one.
     port: Mapped[int | None]

@@ -3,19 +3,28 @@
 import functools
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
 
 from sqlalchemy import Executable, FromClause, Row, Select, Subquery, and_, bindparam, select, union
 from sqlalchemy.orm import aliased
 
+from memtrade_broker import tiers
 from memtrade_broker.among import Among
 from memtrade_broker.clock import to_us
-from memtrade_broker.leases.coding_sets import FIRST_STRIPE_WIDTH, Layout, Seat, place_stripes
+from memtrade_broker.leases.coding_sets import (
+    FIRST_STRIPE_WIDTH,
+    Layout,
+    Seat,
+    StripePlacement,
+    place_stripes,
+)
 from memtrade_broker.leases.grants import avoided_producers
 from memtrade_broker.leases.placement import Demand, Offer, Placement, place
+from memtrade_broker.leases.reach import Reach
 from memtrade_broker.market import Transaction
-from memtrade_broker.producers import offers
+from memtrade_broker.producers import fabrics, offers
 from memtrade_broker.tables import GrantRow, LatencyRow, LeaseRow, ProducerRow, SeatRow
 
 FIRST_WIDTH = 24
@@ -64,19 +73,42 @@ class ZoneLatency(NamedTuple):
     accounts: int
 
 
+class Candidate(NamedTuple):
+    offer: Offer
+    ways: Sequence[tiers.Way]
+    """Empty for a lease that has only TCP."""
+
+
+Placed = TypeVar("Placed", bound=Placement)
+
+
 def search(tx: Transaction, lease: LeaseRow, demand: Demand, width: int = FIRST_WIDTH) -> Placement:
     """Place among the best `width` of each ranking, and widen that until the demand is met."""
     tx.session.flush()
     avoided = avoided_producers(lease, tx.now_us)
     latency_by_zone = {zone: _zone_latency(tx, zone) for zone in offers.zones_of(tx, lease.zone)}
+    reach = Reach(tx, lease)
+    ranking = _query(_qualities(demand), lease.kind, demand.is_compact)
     while True:
-        by_zone = [
-            _offers(tx, lease, demand, zone, latency, width)
-            for zone, latency in latency_by_zone.items()
-        ]
-        found = place(demand, (o for zone in by_zone for o in zone if o.producer_id not in avoided))
-        if found.slabs == demand.slabs or all(len(zone) < width for zone in by_zone):
-            return found
+        found: list[Candidate] = []
+        saw_all = saw_all_members = True
+        for zone, latency in latency_by_zone.items():
+            values = _values(tx, lease, zone, width)
+            rows = [*tx.connection.execute(ranking, values)]
+            saw_all &= len(rows) < width
+            members, are_all = _members(tx, lease, reach, zone, width)
+            saw_all_members &= are_all
+            if others := list(members - {row.id for row in rows}):
+                rows += tx.connection.execute(_named_query(lease.kind), values | {"among": others})
+            found += _as_candidates(tx, lease, reach, latency, rows)
+        found = [it for it in found if it.offer.producer_id not in avoided]
+        placed = _place_by_tier(demand, found, functools.partial(place, demand))
+        if placed.slabs == demand.slabs:
+            is_fast = len(placed.fabric_by_producer) == len(placed.slabs_by_producer)
+            if is_fast or saw_all_members or width >= FIRST_WIDTH * WIDENING:
+                return placed
+        elif saw_all or (reach.insists and saw_all_members and placed.constraint != "capacity"):
+            return placed
         width *= WIDENING
 
 
@@ -92,40 +124,83 @@ def search_stripes(tx: Transaction, lease: LeaseRow, demand: Demand, layout: Lay
     own = [grant.producer_id for grant in lease.grants]
     ranking = _best_ids(_qualities(demand), lease.kind)
     width = FIRST_STRIPE_WIDTH
+    reach = Reach(tx, lease)
     while True:
-        found: list[Offer] = []
+        found: list[Candidate] = []
         seats: dict[str, Seat] = {}
-        saw_all = True
+        saw_all = saw_all_members = True
         for zone, latency in latency_by_zone.items():
             values = _values(tx, lease, zone, width)
             best = connection.execute(ranking, values).scalars().all()
             saw_all &= len(best) < width
-            near = {"zone": zone, "size": layout.group_size, "among": [*best, *own]}
+            members, are_all = _members(tx, lease, reach, zone, width)
+            saw_all_members &= are_all
+            near = {"zone": zone, "size": layout.group_size, "among": [*best, *members, *own]}
             mates = {
                 row.producer_id: Seat(zone, row.number) for row in connection.execute(_MATES, near)
             }
             seats |= mates
-            named = {"among": list({*best, *mates} - avoided)}
+            named = {"among": list({*best, *members, *mates} - avoided)}
             rows = connection.execute(_named_query(lease.kind), values | named)
-            found += _as_offers(tx, lease, latency, rows)
-        placed = place_stripes(demand, layout, found, seats)
+            found += _as_candidates(tx, lease, reach, latency, rows.all())
+        placer = functools.partial(_place_stripes_fast_first, demand, layout, seats)
+        placed = _place_by_tier(demand, found, placer)
         looked_far = width >= FIRST_STRIPE_WIDTH * WIDENING + demand.slabs
         if saw_all or (placed.is_complete and (looked_far or not placed.straddling_stripes)):
+            return placed
+        if (
+            reach.insists
+            and saw_all_members
+            and placed.constraint not in ("capacity", "durability")
+        ):
             return placed
         width *= WIDENING
 
 
-def _offers(
-    tx: Transaction,
-    lease: LeaseRow,
-    demand: Demand,
-    zone: str,
-    latency: ZoneLatency,
-    width: int,
-) -> list[Offer]:
-    query = _query(_qualities(demand), lease.kind, demand.is_compact)
-    rows = tx.session.connection().execute(query, _values(tx, lease, zone, width))
-    return _as_offers(tx, lease, latency, rows)
+def _members(
+    tx: Transaction, lease: LeaseRow, reach: Reach, zone: str, width: int
+) -> tuple[set[str], bool]:
+    """Sellers on each of the lease's fabrics, and whether they are all that there are."""
+    found = [fabrics.sellers(tx, it, lease.account_id, zone, width) for it in reach.fabrics]
+    return {name for names in found for name in names}, all(len(it) < width for it in found)
+
+
+def _place_by_tier(
+    demand: Demand, found: Sequence[Candidate], placer: Callable[[list[Offer]], Placed]
+) -> Placed:
+    """A grant has one fabric, so a small device is passed over if it would leave a lease short."""
+
+    def offers_by(choose: Callable[[Sequence[tiers.Way], int], tiers.Way]) -> list[Offer]:
+        chosen = ((offer, choose(ways, demand.slabs) if ways else None) for offer, ways in found)
+        return [
+            offer._replace(fabric=way.fabric, reachable_slabs=way.slabs) if way else offer
+            for offer, way in chosen
+        ]
+
+    def shortness(placed: Placement) -> tuple[bool, int]:
+        return placed.constraint is not None, -placed.slabs
+
+    used = offers_by(tiers.fastest)
+    placed = placer(used)
+    if placed.slabs < demand.slabs and (roomy := offers_by(tiers.roomiest)) != used:
+        fuller = placer(roomy)
+        if placed.constraint or shortness(fuller) < shortness(placed):
+            used, placed = roomy, fuller
+    taken = placed.slabs_by_producer
+    by_producer = {o.producer_id: o.fabric for o in used if o.fabric and o.producer_id in taken}
+    return replace(placed, fabric_by_producer=by_producer)
+
+
+def _place_stripes_fast_first(
+    demand: Demand, layout: Layout, seats: dict[str, Seat], found: list[Offer]
+) -> StripePlacement:
+    """Speed chooses a new lease's groups, but never takes a stripe out of one."""
+    fast = [offer for offer in found if offer.fabric]
+    if fast and not demand.held_slabs:
+        placed = place_stripes(demand, layout, fast, seats)
+        if placed.is_complete and not placed.straddling_stripes:
+            return placed
+    return place_stripes(demand, layout, found, seats)
 
 
 def _qualities(demand: Demand) -> tuple[str, ...]:
@@ -144,6 +219,21 @@ def _values(tx: Transaction, lease: LeaseRow, zone: str, width: int) -> dict[str
         "width": width,
         "measured_from_us": measured_from_us(tx),
     }
+
+
+def _as_candidates(
+    tx: Transaction, lease: LeaseRow, reach: Reach, latency: ZoneLatency, rows: Sequence[Row[Any]]
+) -> list[Candidate]:
+    found = _as_offers(tx, lease, latency, rows)
+    if reach.is_tcp_alone:
+        return [Candidate(offer, ()) for offer in found]
+    rooms = fabrics.rooms(tx, rows)
+    return [
+        Candidate(
+            offer, reach.ways(row.id, row.account_id, offer.free_slabs, rooms.get(row.id, {}))
+        )
+        for offer, row in zip(found, rows, strict=True)
+    ]
 
 
 def _as_offers(
@@ -210,6 +300,8 @@ def _offers_from(producers: FromClause, kind: str) -> Select[*tuple[Any, ...]]:
     return (
         select(
             ProducerRow.id,
+            ProducerRow.account_id,
+            ProducerRow.fabrics,
             ProducerRow.history,
             ProducerRow.forecast,
             ProducerRow.floor_nanousd_per_gib_hour,

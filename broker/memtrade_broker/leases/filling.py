@@ -8,7 +8,7 @@ from sqlalchemy import case, func, or_, select, update
 from memtrade_broker.clock import SECOND_US
 from memtrade_broker.errors import Conflict, Refusal
 from memtrade_broker.events import service as events
-from memtrade_broker.leases import candidates, grants, lifecycle, stripes
+from memtrade_broker.leases import candidates, grants, lifecycle, reach, stripes
 from memtrade_broker.leases.placement import Constraint, Demand, Placement
 from memtrade_broker.ledger import service as ledger
 from memtrade_broker.ledger.meter import UNITS_PER_NANOUSD, cost_nanousd
@@ -33,12 +33,20 @@ _ADVICE: dict[Constraint, str] = {
     "zone": "that zone has no producers; choose another, or zone 'any'",
     "kind": "too few producers serve this kind of lease; ask for less, or for 'redis' have more "
     "of them install valkey-server or redis-server",
+    "tier": "too few producers that share a fabric of the tier {tier!r} with this machine have "
+    "room on it (dax and ivshmem count only within one account); ask for less, have more of them "
+    "offer the fabric, or leave the tier out",
     "latency": "too few producers are near enough; allow a higher latency",
     "bandwidth": "too few producers have the bandwidth; ask for less of it",
     "spread": "too few distinct machines have memory free; lower the spread",
     "durability": "each stripe of {durability} needs {width} distinct producers, and too few have "
     "memory free; choose a narrower durability, ask for less, or let the request queue",
 }
+_FULL_DEVICE_ADVICE = (
+    "the device that holds this lease's slabs has no more room, and too few other producers have "
+    "memory free; ask for less, or take a new lease with the tier 'tcp'"
+)
+_CODES: dict[Constraint, str] = {"price": "price_below_floor", "tier": "tier_unavailable"}
 
 
 class Supply(NamedTuple):
@@ -80,7 +88,9 @@ def fewest_slabs(lease: LeaseRow) -> int:
 def plan(tx: Transaction, lease: LeaseRow, min_slabs: int) -> Plan:
     """Work out how to fill a lease as far as supply and funds go. Changes nothing."""
     if lease.state == "pending":
-        price, term_us = pricing.current(tx, lease.zone), lease.term_us
+        price, term_us = pricing.current(tx, lease.zone, lease.tier), lease.term_us
+        if refusal := reach.impossibility(lease):
+            return Plan(price, Placement({}, constraint="tier"), refusal)
         if refusal := lifecycle.price_refusal(lease, price):
             return Plan(price, Placement({}, constraint="price"), refusal)
     else:
@@ -99,9 +109,13 @@ def plan(tx: Transaction, lease: LeaseRow, min_slabs: int) -> Plan:
     found = find_supply(tx, lease, slabs, min_slabs, price)
     if found.constraint is None:
         return Plan(price, found, None)
-    advice = _ADVICE[found.constraint].format(durability=lease.durability, width=lease.width)
+    advice = _ADVICE[found.constraint].format(
+        durability=lease.durability, width=lease.width, tier=lease.tier
+    )
+    if found.constraint == "tier" and not lease.insists_on_tier:
+        advice = _FULL_DEVICE_ADVICE
     detail = f"cannot place {min_slabs} slabs in zone {lease.zone}: {advice}"
-    code = "price_below_floor" if found.constraint == "price" else "no_capacity"
+    code = _CODES.get(found.constraint, "no_capacity")
     return Plan(price, found, Conflict(code, detail, found.constraint))
 
 
@@ -133,7 +147,8 @@ def fill(tx: Transaction, lease: LeaseRow, min_slabs: int) -> Refusal | None:
         events.record(tx, "lease.activated", lease, slabs=planned.placement.slabs)
     for producer_id, slabs in planned.placement.slabs_by_producer.items():
         numbers = planned.placement.stripes_by_producer.get(producer_id, ())
-        grants.add_slabs(tx, lease, producer_id, slabs, numbers)
+        fabric = planned.placement.fabric_by_producer.get(producer_id)
+        grants.add_slabs(tx, lease, producer_id, slabs, numbers, fabric)
     lifecycle.adjust_hold(tx, lease)
     lifecycle.schedule(tx, lease)
     return None
@@ -166,6 +181,12 @@ def serve_queue_after_deposit(tx: Transaction, account_id: str) -> None:
     )
     tx.session.execute(waiting.values(retry_us=tx.now_us))
     serve_queue(tx)
+
+
+def retry_those_that_name_a_tier(tx: Transaction) -> None:
+    """A new fabric is new supply for them, though no more slabs are free."""
+    waiting = update(LeaseRow).where(LeaseRow.waiting_since_us.is_not(None), LeaseRow.tier != "tcp")
+    tx.session.execute(waiting.values(retry_us=tx.now_us))
 
 
 def _worth_a_search(tx: Transaction, supply: dict[str, Supply]) -> list[LeaseRow]:

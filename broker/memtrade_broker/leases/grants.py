@@ -34,8 +34,14 @@ SILENT_INTERVALS = 2
 
 
 def add_slabs(
-    tx: Transaction, lease: LeaseRow, producer_id: str, count: int, stripes: Sequence[int] = ()
+    tx: Transaction,
+    lease: LeaseRow,
+    producer_id: str,
+    count: int,
+    stripes: Sequence[int] = (),
+    fabric: str | None = None,
 ) -> None:
+    """`fabric` is for a new grant. One that exists keeps its own."""
     producer = tx.producer(producer_id)
     grant = next((grant for grant in lease.grants if grant.producer_id == producer_id), None)
     if grant is None:
@@ -50,6 +56,7 @@ def add_slabs(
             bandwidth=0,
             commission_ppm=round(tx.settings.commission * MILLION),
             paid_nanousd=0,
+            fabric=fabric,
             tls=False,
         )
         lease.grants.append(grant)

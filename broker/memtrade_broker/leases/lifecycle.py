@@ -112,7 +112,7 @@ def price_refusal(lease: LeaseRow, price_nanousd_per_gib_hour: int) -> Conflict 
 
 def renew(tx: Transaction, lease: LeaseRow, term_us: int) -> None:
     """Start a new term now, at the current price. A refusal changes nothing."""
-    price = pricing.current(tx, lease.zone)
+    price = pricing.current(tx, lease.zone, lease.tier)
     if refusal := price_refusal(lease, price):
         raise refusal
     ends_us = min(lease.expires_us, tx.now_us + to_us(tx.settings.max_notice))

@@ -1,4 +1,4 @@
-"""Which producers fill a request: the lowest weighted cost first. No I/O.
+"""Which producers fill a request: the fastest tier, then the lowest weighted cost. No I/O.
 
 Each quality is scored from 0 (best) to 1 on a fixed scale and not against the other offers, so a
 producer's cost can be stored and indexed.
@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
+from memtrade_broker.tiers import speed_of
 from memtrade_protocol.models import Weights
 
 # The value of each open-ended quality that scores one half.
@@ -20,7 +21,16 @@ MIDDLING_LATENCY_MS = 1.0
 EQUAL_WEIGHTS = Weights()
 
 Constraint = Literal[
-    "capacity", "zone", "kind", "latency", "bandwidth", "spread", "durability", "price", "funds"
+    "capacity",
+    "zone",
+    "kind",
+    "tier",
+    "latency",
+    "bandwidth",
+    "spread",
+    "durability",
+    "price",
+    "funds",
 ]
 
 
@@ -36,6 +46,10 @@ class Offer(NamedTuple):
     latency_is_guess: bool = False
     """A guess counts in the cost, but excludes nobody."""
     floor_nanousd_per_gib_hour: int = 0
+    fabric: str | None = None
+    """What would reach its slabs beside TCP."""
+    reachable_slabs: int | None = None
+    """How many of the free slabs the lease can have that way. None: all."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +78,8 @@ class Placement:
     """Set if the placement falls short of the demand's minimum and must not be used."""
     stripes_by_producer: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """For a durable lease, the stripe of each slab that a producer is given."""
+    fabric_by_producer: Mapping[str, str] = field(default_factory=dict)
+    """For those that are reached by more than TCP."""
 
     @property
     def slabs(self) -> int:
@@ -88,10 +104,12 @@ def cost(offer: Offer, weights: Weights = EQUAL_WEIGHTS) -> float:
 def screen(demand: Demand, offers: Iterable[Offer]) -> dict[Constraint, dict[str, int]]:
     """The slabs of each producer that are left after each constraint in turn."""
     selling = [offer for offer in offers if offer.free_slabs > 0]
-    willing = [offer for offer in selling if _accepts_price(offer, demand)]
+    reached = [_reachable_part(offer) for offer in selling if offer.reachable_slabs != 0]
+    willing = [offer for offer in reached if _accepts_price(offer, demand)]
     near = [offer for offer in willing if _is_near(offer, demand)]
     return {
         "capacity": {offer.producer_id: offer.free_slabs for offer in selling},
+        "tier": {offer.producer_id: offer.free_slabs for offer in reached},
         "price": {offer.producer_id: offer.free_slabs for offer in willing},
         "latency": {offer.producer_id: offer.free_slabs for offer in near},
         "bandwidth": {o.producer_id: slabs for o in near if (slabs := _usable_slabs(o, demand))},
@@ -104,7 +122,8 @@ def place(demand: Demand, offers: Iterable[Offer]) -> Placement:
     rooms_by_test = screen(demand, offers)
     usable = rooms_by_test["bandwidth"]
     costs = {o.producer_id: cost(o, demand.weights) for o in offers if o.producer_id in usable}
-    ranked = sorted(usable.items(), key=lambda room: (costs[room[0]], room[0]))
+    speeds = {offer.producer_id: speed_of(offer.fabric) for offer in offers}
+    ranked = sorted(usable.items(), key=lambda room: (-speeds[room[0]], costs[room[0]], room[0]))
     taken = _take(demand, _fewest(demand, ranked) if demand.is_compact else ranked)
     placed = sum(taken.values())
 
@@ -116,6 +135,11 @@ def place(demand: Demand, offers: Iterable[Offer]) -> Placement:
     ]
     mean_cost = sum(costs[name] * slabs for name, slabs in taken.items()) / max(placed, 1)
     return Placement(taken, mean_cost, next((name for name, met in checks if not met), None))
+
+
+def _reachable_part(offer: Offer) -> Offer:
+    slabs = offer.reachable_slabs
+    return offer if slabs is None else offer._replace(free_slabs=min(offer.free_slabs, slabs))
 
 
 def _accepts_price(offer: Offer, demand: Demand) -> bool:

@@ -5,11 +5,13 @@ from collections.abc import Iterator, Mapping
 
 from sqlalchemy import func, select
 
+from memtrade_broker import tiers
 from memtrade_broker.accounts.service import Caller
 from memtrade_broker.clock import to_us
 from memtrade_broker.errors import Conflict, Invalid, NotFound, PaymentRequired
 from memtrade_broker.events import service as events
-from memtrade_broker.leases import candidates, filling, grants, lifecycle, stripes
+from memtrade_broker.leases import candidates, filling, grants, lifecycle, reach, stripes
+from memtrade_broker.leases.placement import Placement
 from memtrade_broker.ledger.meter import Slab, cost_nanousd
 from memtrade_broker.market import Transaction
 from memtrade_broker.pricing import service as pricing
@@ -19,6 +21,7 @@ from memtrade_broker.tables import GrantRow, LatencyRow, LeaseRow, ProducerRow, 
 from memtrade_protocol import models
 from memtrade_protocol.durability import parse_durability
 from memtrade_protocol.errors import InvalidInput
+from memtrade_protocol.models.common import Tier
 
 MAX_WAITING_PER_ACCOUNT = 100
 # The weight of a new measurement against the ones before it.
@@ -46,6 +49,8 @@ def draft(tx: Transaction, account_id: str, request: models.LeaseCreate) -> Leas
         name=request.name,
         state="pending",
         kind=request.kind,
+        tier=request.tier,
+        fabrics=list(dict.fromkeys(request.fabrics)),
         zone=zone,
         slabs=request.slabs,
         min_slabs=min_slabs + -min_slabs % width,
@@ -61,7 +66,7 @@ def draft(tx: Transaction, account_id: str, request: models.LeaseCreate) -> Leas
         shared_name=request.name if request.shared else None,
         linger_us=to_us(request.linger_seconds) if request.shared else None,
         attended_us=tx.now_us,
-        price_nanousd_per_gib_hour=pricing.current(tx, zone),
+        price_nanousd_per_gib_hour=pricing.current(tx, zone, request.tier),
         held_nanousd=0,
         avoided_until_us={},
         created_us=tx.now_us,
@@ -81,6 +86,8 @@ def create(
     """A shared lease starts from the given `partitions`."""
     filling.serve_queue(tx)
     lease = draft(tx, account_id, request)
+    if impossible := reach.impossibility(lease):
+        raise impossible
     lease.partitions = partitions
     tx.session.add(lease)
     tx.session.flush()
@@ -127,6 +134,7 @@ def quote(tx: Transaction, caller: Caller, request: models.LeaseCreate) -> model
     return models.Quote(
         zone=lease.zone,
         kind=lease.kind,
+        tier=lease.tier or _slowest_tier(found),
         slabs=lease.slabs,
         available_slabs=found.slabs,
         unforecast_slabs=_unforecast_slabs(tx, found.slabs_by_producer),
@@ -143,6 +151,11 @@ def quote(tx: Transaction, caller: Caller, request: models.LeaseCreate) -> model
         constraint=constraint,
         **stripes.promise(tx, lease, found.stripes_by_producer),
     )
+
+
+def _slowest_tier(found: Placement) -> Tier:
+    fabrics = map(found.fabric_by_producer.get, found.slabs_by_producer)
+    return tiers.tier_of(min(fabrics, key=tiers.speed_of, default=None))
 
 
 def _unforecast_slabs(tx: Transaction, slabs_by_producer: Mapping[str, int]) -> int:
@@ -210,11 +223,13 @@ def release(tx: Transaction, lease: LeaseRow) -> None:
 
 def report(tx: Transaction, lease: LeaseRow, request: models.LeaseReport) -> None:
     lifecycle.catch_up(tx, lease)
-    round_trips_ms = {item.grant_id: item.round_trip_ms for item in request.latencies}
+    latencies = {item.grant_id: item for item in request.latencies}
     failures = {item.grant_id: item.reason for item in request.failures}
     for grant in list(lease.grants):
-        if grant.id in round_trips_ms:
-            _record_latency(tx, lease.account_id, grant, round_trips_ms[grant.id])
+        if measured := latencies.get(grant.id):
+            _record_latency(tx, lease.account_id, grant, measured.round_trip_ms)
+            if measured.tier in ("tcp", tiers.tier_of(grant.fabric)):
+                grant.tier_in_use = measured.tier
         if grant.id in failures:
             grants.end(tx, lease, grant, failures[grant.id], tx.now_us)
     if tx.changed:

@@ -7,6 +7,7 @@ from memtrade_broker.ledger.meter import Meter
 from memtrade_broker.market import Transaction
 from memtrade_broker.sharing import attachments
 from memtrade_broker.tables import GrantRow, LeaseRow
+from memtrade_broker.tiers import tier_of
 from memtrade_protocol import models
 
 
@@ -23,6 +24,7 @@ def show(tx: Transaction, caller: Caller, lease: LeaseRow) -> models.Lease:
         end_reason=lease.end_reason,
         version=lease.version,
         kind=lease.kind,
+        tier=lease.tier,
         zone=lease.zone,
         slabs=lease.slabs,
         min_slabs=lease.min_slabs,
@@ -62,6 +64,9 @@ def _show_grant(tx: Transaction, lease: LeaseRow, grant: GrantRow, is_owner: boo
         revocations=revocations(grant.meter, tx.now_us),
         price_nanousd_per_gib_hour=grant.meter.rates[-1][1],
         bandwidth_bytes_per_second=grant.bandwidth or None,
+        tier=tier_of(grant.fabric),
+        fabric=grant.fabric,
+        tier_in_use=grant.tier_in_use,
         tls=grant.tls,
         certificate=grant.certificate,
         url=stores.url(grant) if is_owner else None,

@@ -6,22 +6,31 @@ from sqlalchemy import select
 from memtrade_broker.api.calls import AnyCall, SignedCall
 from memtrade_broker.api.paging import DEFAULT_LIMIT, AfterSerial, Limit, page
 from memtrade_broker.clock import to_datetime
+from memtrade_broker.errors import Invalid
 from memtrade_broker.leases import service as leases
 from memtrade_broker.market import Transaction
 from memtrade_broker.pricing import service
 from memtrade_broker.producers import offers
 from memtrade_broker.tables import PriceRow
 from memtrade_protocol.models import ANY_ZONE, Kind, LeaseCreate, Page, Price, PricePoint, Quote
-from memtrade_protocol.models.common import Zone
+from memtrade_protocol.models.common import Tier, Zone
 
 router = APIRouter(tags=["prices"])
 
 
 @router.get("/price")
-async def read_price(call: SignedCall, zone: Zone | None = None, kind: Kind = "slabs") -> Price:
-    """The supply is that of the producers that serve the kind. Both kinds cost the same."""
+async def read_price(
+    call: SignedCall, zone: Zone | None = None, kind: Kind = "slabs", tier: Tier = "tcp"
+) -> Price:
+    """The supply is that of the producers that serve the kind and offer the tier, on any fabric.
+
+    Both kinds cost the same.
+    """
+    if tier != "tcp" and kind != "slabs":
+        detail = f"tier: {tier!r} serves only the kind 'slabs'; leave out the tier or the kind"
+        raise Invalid("invalid_request", detail)
     return await call.read(
-        lambda tx: service.show(tx, call.caller, offers.choose_zone(tx, zone), kind)
+        lambda tx: service.show(tx, call.caller, offers.choose_zone(tx, zone), kind, tier)
     )
 
 

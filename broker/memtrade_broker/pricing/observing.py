@@ -1,5 +1,7 @@
 """What a price policy may see of a zone: supply, floors, and requests with their caps and fills."""
 
+import math
+
 from sqlalchemy import func, select
 
 from memtrade_broker.leases.lifecycle import missing_slabs
@@ -29,6 +31,7 @@ def snapshot(tx: Transaction, row: ZoneRow) -> ZoneSnapshot:
         .order_by(floor)
     )
     groups = [tuple(map(int, group)) for group in tx.session.execute(by_floor)]
+    factor = tx.settings.tier_factor("tcp")
     return ZoneSnapshot(
         zone=row.zone,
         now_us=tx.now_us,
@@ -38,7 +41,9 @@ def snapshot(tx: Transaction, row: ZoneRow) -> ZoneSnapshot:
         price_nanousd_per_gib_hour=row.price_nanousd_per_gib_hour,
         spot_nanousd_per_gib_hour=row.spot_nanousd_per_gib_hour,
         requests=_requests(tx, row),
-        floors=[Supply(free + leased, floor) for floor, _, free, leased in groups],
+        floors=[
+            Supply(free + leased, math.ceil(floor / factor)) for floor, _, free, leased in groups
+        ],
         memory=row.memory,
     )
 
@@ -51,11 +56,16 @@ def _requests(tx: Transaction, row: ZoneRow) -> list[SeenRequest]:
     waiting = select(LeaseRow).where(*live, LeaseRow.waiting_since_us.is_not(None))
     missing = {lease.id: missing_slabs(lease) for lease in tx.session.scalars(waiting)}
     leases = select(
-        LeaseRow.id, LeaseRow.account_id, LeaseRow.slabs, LeaseRow.max_price_nanousd_per_gib_hour
+        LeaseRow.id,
+        LeaseRow.account_id,
+        LeaseRow.slabs,
+        LeaseRow.tier,
+        LeaseRow.max_price_nanousd_per_gib_hour,
     )
     unfilled = dict.fromkeys(_recorded(row))
     seen = []
-    for lease_id, account_id, slabs, cap in tx.session.execute(leases.where(*live)):
+    for lease_id, account_id, slabs, tier, own_cap in tx.session.execute(leases.where(*live)):
+        cap = service.cap_on_zone_price(tx, own_cap, tier)
         seen.append(SeenRequest(slabs, cap, slabs - missing.get(lease_id, 0)))
         unfilled.pop(Unfilled(row.zone, account_id, slabs, cap), None)  # It has since got in.
     return seen + [SeenRequest(it.slabs, it.cap_nanousd_per_gib_hour, 0) for it in unfilled]

@@ -32,6 +32,7 @@ _GRANTS = (
         GrantRow.secret,
         GrantRow.meter,
         GrantRow.bandwidth,
+        GrantRow.fabric,
         LeaseRow.account_id,
         LeaseRow.expires_us,
         LeaseRow.kind,
@@ -83,6 +84,7 @@ def _grants(tx: Transaction, producer_ids: list[str]) -> defaultdict[str, list[m
                 expires_in_seconds=seconds_until(row.expires_us, tx.now_us),
                 bandwidth_bytes_per_second=row.bandwidth or None,
                 kind=row.kind,
+                fabric=row.fabric,
                 key_prefixes=row.partitions.prefixes(row.id) if row.partitions else None,
             )
         )

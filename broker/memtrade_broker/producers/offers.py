@@ -2,10 +2,12 @@
 
 from sqlalchemy import ColumnElement, bindparam, func, select
 
+from memtrade_broker import tiers
 from memtrade_broker.errors import Invalid
 from memtrade_broker.leases import placement
 from memtrade_broker.market import Transaction
-from memtrade_broker.tables import LeaseRow, ProducerRow
+from memtrade_broker.producers import fabrics
+from memtrade_broker.tables import FabricMemberRow, LeaseRow, ProducerRow
 from memtrade_protocol.models import ANY_ZONE, ProducerState
 
 # Placement works availability out afresh, so the index need not follow every slab.
@@ -73,13 +75,23 @@ def lacks_kind(tx: Transaction, lease: LeaseRow, missing_slabs: int) -> bool:
 
 
 def any_at(tx: Transaction, lease: LeaseRow, price_nanousd_per_gib_hour: int) -> bool:
-    """Whether any slab of the lease's zone and kind is for sale at a price."""
+    """Whether any slab of the lease's zone, kind and tier is for sale at a price."""
     sellers = select(ProducerRow.id).where(
         ProducerRow.selling_zone.in_(zones_of(tx, lease.zone)),
         serves(lease.kind),
         ProducerRow.floor_nanousd_per_gib_hour <= price_nanousd_per_gib_hour,
     )
-    return tx.session.scalar(sellers.limit(1)) is not None
+    if not lease.insists_on_tier:
+        return tx.session.scalar(sellers.limit(1)) is not None
+    usable = tiers.usable(lease.fabrics, lease.tier, {})
+    members = sellers.join(FabricMemberRow).where(fabrics.matches(usable, lease.account_id))
+    if tx.session.scalar(members.where(~FabricMemberRow.is_bounded).limit(1)):
+        return True
+    devices = tx.session.execute(
+        members.add_columns(ProducerRow.fabrics, ProducerRow.free_slabs, FabricMemberRow.fabric)
+    ).all()
+    rooms = fabrics.rooms(tx, devices)
+    return any(rooms[row.id][row.fabric] for row in devices)
 
 
 def choose_zone(tx: Transaction, asked: str | None) -> str:
@@ -108,8 +120,8 @@ def allowed_zone(tx: Transaction, zone: str) -> str:
 
 def _known_zones(tx: Transaction) -> list[str]:
     """A zone whose machines are down is still the market's, as is the last that they left."""
-    tiers: list[list[ProducerState]] = [["active", "draining", "lost"], ["left"]]
-    for states in tiers:
+    groups: list[list[ProducerState]] = [["active", "draining", "lost"], ["left"]]
+    for states in groups:
         heard = {zone for state in states for zone in _zones_heard_from(tx, state)}
         if zones := sorted(filter(tx.settings.allows_zone, heard)):
             return zones

@@ -17,7 +17,7 @@ from memtrade_broker.leases.stores import Endpoint
 from memtrade_broker.ledger.meter import Meter
 from memtrade_broker.market import Transaction
 from memtrade_broker.pricing import service as pricing
-from memtrade_broker.producers import offers, seats
+from memtrade_broker.producers import fabrics, offers, seats
 from memtrade_broker.settings import BrokerSettings, split_host_port
 from memtrade_broker.sharing import fencing
 from memtrade_broker.tables import AccountRow, GrantRow, LatencyRow, LeaseRow, ProducerRow, new_id
@@ -70,6 +70,7 @@ def register(tx: Transaction, caller: Caller, request: models.ProducerRegister) 
     ):
         producer = lock(tx, caller, producer_id, own=True)
         _end_grants(tx, producer, "producer_restarted", producer.last_heartbeat_us or 0)
+        fabrics.store(tx, producer, {})
         if zone != producer.zone:
             producer.last_heartbeat_us = None
             tx.session.execute(delete(LatencyRow).where(LatencyRow.producer_id == producer.id))
@@ -93,12 +94,12 @@ def register(tx: Transaction, caller: Caller, request: models.ProducerRegister) 
 def routine_heartbeat(
     tx: Transaction, producer: ProducerRow, states: Iterable[Sequence[Any]], beat: models.Heartbeat
 ) -> bool:
-    """Take in a heartbeat without the market's lock. False if it changes grants and so needs it."""
+    """Take in a heartbeat without the market's lock. False if it changes grants or fabrics."""
     if producer.state not in SERVING:
         return False
     producer.heard_us = tx.now_us
     version = _version_in_force(producer, beat)
-    if _changed_grants(tx, producer, states, beat):
+    if _changed_grants(tx, producer, states, beat) or fabrics.offered_in(beat) != producer.fabrics:
         return False
     if fencing.leases_waiting_for(tx, producer, version):
         return False
@@ -114,6 +115,8 @@ def heartbeat(tx: Transaction, producer: ProducerRow, beat: models.Heartbeat) ->
     changes = _changed_grants(tx, producer, states, beat)
     waiting = _acknowledge(tx, producer, _version_in_force(producer, beat))
     _record_supply(tx, producer, beat)
+    if fabrics.store(tx, producer, fabrics.offered_in(beat)):
+        filling.retry_those_that_name_a_tier(tx)
     forecasts.save_ended_step(tx, producer)
     for lease, grant in _grants_of(tx, producer):
         if grant.id in changes:
@@ -149,6 +152,7 @@ def leave(tx: Transaction, producer: ProducerRow, *, has_stopped: bool) -> None:
     if producer.state != "left":
         _end_grants(tx, producer, "producer_left", tx.now_us)
         tx.session.execute(delete(LatencyRow).where(LatencyRow.producer_id == producer.id))
+        fabrics.store(tx, producer, {})
         _enter(tx, producer, "left", "producer.left")
     if has_stopped:
         for lease in _acknowledge(tx, producer, producer.version):

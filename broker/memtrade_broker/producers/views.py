@@ -23,6 +23,7 @@ def show(tx: Transaction, producer: ProducerRow) -> models.Producer:
         address=producer.address,
         state=producer.state,
         kinds=[kind for kind, is_served in kinds.items() if is_served],
+        fabrics=list(producer.fabrics),
         observing=producer.is_observing,
         paused=producer.is_paused,
         heartbeat_seconds=tx.market.heartbeat_seconds,

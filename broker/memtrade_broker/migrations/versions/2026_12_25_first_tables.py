@@ -18,6 +18,7 @@ def upgrade() -> None:
     _create_prices()
     _create_leases()
     _create_producers()
+    _create_fabric_members()
     _create_seats()
     _create_histories()
     _create_tokens()
@@ -159,6 +160,8 @@ def _create_leases() -> None:
         sa.Column("version", sa.BigInteger(), nullable=False),
         sa.Column("revision", sa.BigInteger(), nullable=False),
         sa.Column("kind", sa.String(), nullable=False),
+        sa.Column("tier", sa.String(), nullable=True),
+        sa.Column("fabrics", sa.JSON(), nullable=False),
         sa.Column("zone", sa.String(), nullable=False),
         sa.Column("slabs", sa.BigInteger(), nullable=False),
         sa.Column("min_slabs", sa.BigInteger(), nullable=False),
@@ -220,6 +223,7 @@ def _create_producers() -> None:
         sa.Column("acknowledged_version", sa.BigInteger(), nullable=False),
         sa.Column("serves_slabs", sa.Boolean(), nullable=False),
         sa.Column("serves_redis", sa.Boolean(), nullable=False),
+        sa.Column("fabrics", sa.JSON(), nullable=False),
         sa.Column("capacity_bytes", sa.BigInteger(), nullable=False),
         sa.Column("owner_bytes", sa.BigInteger(), nullable=False),
         sa.Column("headroom_bytes", sa.BigInteger(), nullable=False),
@@ -272,6 +276,27 @@ def _create_producers() -> None:
         op.execute("ALTER TABLE producers SET (fillfactor = 50, toast_tuple_target = 1024)")
 
 
+def _create_fabric_members() -> None:
+    op.create_table(
+        "fabric_members",
+        sa.Column("producer_id", sa.String(), nullable=False),
+        sa.Column("fabric", sa.String(), nullable=False),
+        sa.Column("scope", sa.String(), nullable=False),
+        sa.Column("zone", sa.String(), nullable=False),
+        sa.Column("tier", sa.String(), nullable=False),
+        sa.Column("is_bounded", sa.Boolean(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["producer_id"], ["producers.id"], name="fk_fabric_members_producer_id"
+        ),
+        sa.PrimaryKeyConstraint("producer_id", "fabric", name="pk_fabric_members"),
+    )
+    op.create_index(
+        "ix_fabric_members_fabric_scope_zone_producer_id",
+        "fabric_members",
+        ["fabric", "scope", "zone", "producer_id"],
+    )
+
+
 def _create_histories() -> None:
     op.create_table(
         "histories",
@@ -320,6 +345,8 @@ def _create_grants() -> None:
         sa.Column("commission_ppm", sa.BigInteger(), nullable=False),
         sa.Column("paid_nanousd", sa.BigInteger(), nullable=False),
         sa.Column("is_priced_out", sa.Boolean(), nullable=False),
+        sa.Column("fabric", sa.String(), nullable=True),
+        sa.Column("tier_in_use", sa.String(), nullable=True),
         sa.Column("port", sa.BigInteger(), nullable=True),
         sa.Column("tls", sa.Boolean(), nullable=False),
         sa.Column("certificate", sa.Text(), nullable=True),
