@@ -112,7 +112,8 @@ class Client:
 
         `durability` is "ec:K+R", "replicas:N" or "disk:PATH", by default the cheapest that survives
         the loss of a producer. Of the page store: `pool`, `remote`, `spill`, `compress`,
-        `prefetch`, `timeout`, `patience`. Placement is as for `cache`, less `min_size`, `spread`.
+        `prefetch`, `timeout`, `patience`, `transport`. Placement is as for `cache`, less `min_size`
+        and `spread`.
         """
         region = Region(Access.of(self._open_broker()), size, duration, local, options)
         self._keep(region._memory)

@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, Literal, TypedDict, get_args
 
 from pydantic import ValidationError
@@ -198,9 +199,9 @@ def lease_request(
     return _validated(fields)
 
 
-def fabrics_for(request: LeaseCreate) -> tuple[Fabric, ...]:
+def fabrics_for(request: LeaseCreate, config: Path | None = None) -> tuple[Fabric, ...]:
     """Those of this machine that the lease may use."""
-    return consumer_fabrics(Settings.load().fabrics, request.tier)
+    return consumer_fabrics(Settings.load(config).fabrics, request.tier)
 
 
 def resized(request: LeaseCreate, size: Size) -> LeaseCreate:

@@ -1,6 +1,7 @@
 """Turns options as people write them into the settings of a page store, for swap and regions."""
 
 import os
+from pathlib import Path
 from typing import Any, TypedDict
 
 from memtrade._options import (
@@ -53,6 +54,8 @@ class PagingOptions(TypedDict, total=False):
 
 def store_options(
     size: Size,
+    config: Path | None = None,
+    /,
     *,
     durability: str | None = None,
     pool: Size | None = 0,
@@ -65,7 +68,7 @@ def store_options(
     duration: Duration | None = None,
     **lease_options: Any,
 ) -> dict[str, Any]:
-    """The JSON of the page store's `Options`. `zone` defaults to the one in the settings."""
+    """The JSON of the page store's `Options`. `config` has the default `zone` and the fabrics."""
     given = {name: value for name, value in lease_options.items() if value is not None}
     _refuse_unknown(given, PagingOptions.__annotations__)
     return {
@@ -78,7 +81,7 @@ def store_options(
         "prefetch": _parse_switch("prefetch", prefetch),
         "timeout_seconds": DEFAULT_TIMEOUT_SECONDS if timeout is None else parse_timeout(timeout),
         "patience_seconds": _parse_patience(patience),
-        "request": _request(duration, given),
+        "request": _request(duration, given, config),
     }
 
 
@@ -118,10 +121,12 @@ def _parse_patience(patience: Duration | None) -> float:
     return seconds
 
 
-def _request(duration: Duration | None, options: dict[str, Any]) -> dict[str, Any]:
+def _request(
+    duration: Duration | None, options: dict[str, Any], config: Path | None
+) -> dict[str, Any]:
     """The store adds the slabs, the durability and, unless there is one, the duration."""
     term = DEFAULT_DURATION if duration is None else duration
-    request = lease_request(units.SLAB_BYTES, term, options, Settings.load().zone)
+    request = lease_request(units.SLAB_BYTES, term, options, Settings.load(config).zone)
     left_out = {"slabs"} if duration is not None else {"slabs", "duration_seconds"}
     given = request.model_dump(mode="json", exclude=left_out, exclude_unset=True, exclude_none=True)
-    return given | {"fabrics": described(fabrics_for(request))}
+    return given | {"fabrics": described(fabrics_for(request, config))}

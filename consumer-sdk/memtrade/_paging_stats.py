@@ -45,6 +45,12 @@ class PagingStats:
     failed_reads: int
     sent_bytes: int
     received_bytes: int
+    # How many grants use each of "tcp", "rdma" and "cxl" now, and why one has fallen back to TCP.
+    tiers: dict[str, int] = dataclasses.field(hash=False)
+    tier_trouble: str | None
+    # Batches of reads or writes that a producer's CPU served, and those that bypassed it.
+    tcp_batches: int
+    direct_batches: int
     corrupt_splits: int
     disk_errors: int
     rebuilt_pages: int

@@ -33,6 +33,12 @@ class CacheStats:
     integrity_failures: int
     timeouts: int
     throttled: int
+    # How many grants use each of "tcp", "rdma" and "cxl" now, and why one has fallen back to TCP.
+    tiers: dict[str, int] = field(hash=False)
+    tier_trouble: str | None
+    # Batches of reads or writes that a producer's CPU served, and those that bypassed it.
+    tcp_batches: int
+    direct_batches: int
     renewals: int
     lease_state: str
     lease_error: str | None

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 
 from memtrade_producer import control
-from memtrade_producer.control import AgentState, AgentStatus, Order
+from memtrade_producer.control import AgentState, AgentStatus, FabricUse, Order
 from memtrade_producer.harvest.loop import Harvest, harvesting, plan_harvest
 from memtrade_producer.harvest.reports import Event
 from memtrade_producer.journal import Journal
@@ -47,7 +47,7 @@ def run(settings: ProducerSettings, on_serving: Callable[[Producer], object]) ->
         store = StoreManager(settings, waiter.wake, harvest, site)
         switch = Switch(settings, journal, harvest, lambda: store.slabd.status.held_slabs > 0)
         stack.callback(switch.close)
-        announce = partial(_announce, settings, site, on_serving)
+        announce = partial(_announce, settings, site, store, on_serving)
         link = BrokerLink(broker, settings, state, store, switch, announce)
         stack.callback(link.leave)
         stack.callback(store.close)  # The memory goes back first; the broker may be slow.
@@ -65,6 +65,7 @@ def run(settings: ProducerSettings, on_serving: Callable[[Producer], object]) ->
 def _announce(
     settings: ProducerSettings,
     site: Site | None,
+    store: StoreManager,
     on_serving: Callable[[Producer], object],
     producer: Producer,
 ) -> None:
@@ -75,6 +76,11 @@ def _announce(
         log.info("redis leases will run %s", site.program)
     else:
         log.info("offering only slabs, and no redis leases; `memtrade producer doctor` says why")
+    for fabric in store.slabd.status.fabrics:
+        if fabric.trouble:
+            log.warning("not offering the fabric %s: %s", fabric.id, fabric.trouble)
+        else:
+            log.info("offering the fabric %s", fabric.id)
     on_serving(producer)
 
 
@@ -168,6 +174,10 @@ class _Agent:
             traffic_bytes_per_second=heartbeat.traffic_bytes_per_second,
             earned_nanousd=producer.earned_nanousd if producer else None,
             kinds=heartbeat.kinds,
+            fabrics=[
+                FabricUse(**fabric.model_dump(), grants=store.grants_over(fabric.id))
+                for fabric in held.fabrics
+            ],
             stores=held.stores,
             services=self._harvest.statuses,
         )

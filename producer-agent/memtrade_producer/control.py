@@ -12,10 +12,11 @@ from pydantic import BaseModel, Field, ValidationError
 
 from memtrade_producer.harvest.reports import HarvesterStatus, ServiceStatus
 from memtrade_producer.settings import MAX_NOTICE_SECONDS
-from memtrade_producer.slabd import StoreStatus
+from memtrade_producer.slabd import FabricStatus, StoreStatus
 from memtrade_protocol.errors import MemtradeError
 from memtrade_protocol.models.common import Kind
 from memtrade_protocol.settings import describe
+from memtrade_protocol.units import SLAB_BYTES, format_size
 
 SOCKET_NAME = "agent.sock"
 MAX_LINE_BYTES = 1 << 20
@@ -31,6 +32,18 @@ class Order(BaseModel):
     notice_seconds: float | None = Field(default=None, ge=0, le=MAX_NOTICE_SECONDS)
     size_bytes: int = Field(default=0, ge=0)
     for_seconds: float = Field(default=0, ge=0, le=MAX_HOLD_SECONDS)
+
+
+class FabricUse(FabricStatus):
+    grants: int
+
+    def describe(self) -> str:
+        if self.trouble:
+            return f"{self.id} is not offered: {self.trouble}"
+        room = (
+            "" if self.slabs is None else f" with room for {format_size(self.slabs * SLAB_BYTES)}"
+        )
+        return f"{self.id} is offered{room}, and serves {self.grants} of the grants"
 
 
 class AgentStatus(BaseModel):
@@ -60,6 +73,7 @@ class AgentStatus(BaseModel):
     heartbeat_failures: int
     earned_nanousd: int | None
     kinds: list[Kind]
+    fabrics: list[FabricUse] = []
     stores: list[StoreStatus]
     services: list[ServiceStatus] = []
 

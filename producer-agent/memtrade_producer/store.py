@@ -9,7 +9,7 @@ from typing import Any
 
 from memtrade_producer.addresses import listen_address
 from memtrade_producer.harvest.loop import Harvest
-from memtrade_producer.kernel import CpuTimes, Kernel, Pool
+from memtrade_producer.kernel import CpuTimes, Kernel, Level, Pool
 from memtrade_producer.settings import DEFAULT_PORT, ProducerSettings
 from memtrade_producer.slabd import Slabd, SlabdFailed, SlabdStatus, watch_for
 from memtrade_producer.stores.site import Site
@@ -66,6 +66,7 @@ class StoreManager:
         self._reclaimed_to_slabs = 0
         self._news: object = None
         self._has_had_stores = False
+        self._fabric_by_grant: dict[str, str | None] = {}
         self.slabd_restarts = 0
 
         now = time.monotonic()
@@ -98,12 +99,17 @@ class StoreManager:
         self._pools = list(dict.fromkeys(self._slabd_pools + self._store_pools))
         self._pools_found_seconds = now
 
-    def _withheld_bytes(self, pool: Pool, status: SlabdStatus) -> int:
+    def _withheld_bytes(
+        self, pool: Pool, level: Level, status: SlabdStatus, shared_bytes: int
+    ) -> int:
         """What we occupy outside a pool would not become spare in it if we gave that back."""
         store_bytes = sum(store.resident_bytes for store in status.stores)
         outside_bytes = 0 if pool in self._store_pools else store_bytes
         if pool not in self._slabd_pools:
             outside_bytes = max(_slab_bytes(status) - store_bytes, 0)
+        elif level.shared_bytes is not None:
+            # A mapped page is charged to whoever touched it first, which may be its consumer.
+            outside_bytes += max(shared_bytes - level.shared_bytes, 0)
         return self._harvest.withheld_bytes(pool) + outside_bytes
 
     def _wanted_watch(self) -> dict[str, Any]:
@@ -161,7 +167,11 @@ class StoreManager:
         levels = self._kernel.levels(self._pools)
         status = self.slabd.refresh() if before.held_slabs else before
         resident_bytes = max(_slab_bytes(before), _slab_bytes(status))
-        withheld_bytes = {pool: self._withheld_bytes(pool, status) for pool in levels}
+        shared_bytes = min(before.shared_bytes, status.shared_bytes)
+        withheld_bytes = {
+            pool: self._withheld_bytes(pool, level, status, shared_bytes)
+            for pool, level in levels.items()
+        }
         self.snapshot = Snapshot(now, levels, resident_bytes, withheld_bytes)
         self._supply = next_supply(self._supply, self.snapshot, self._policy)
         self._note_pressure(status)
@@ -206,9 +216,14 @@ class StoreManager:
             if slabd is self.slabd:
                 self._note_pressure(slabd.status)
                 self._has_had_stores |= any(grant.kind == "redis" for grant in grants)
+                self._fabric_by_grant = {grant.grant_id: grant.fabric for grant in grants}
                 limit_slabs = 0 if self._settings.observe else self.lendable_slabs
                 slabd.assign(grants, limit_slabs, version)
                 self._note_news()
+
+    def grants_over(self, fabric_id: str) -> int:
+        fabrics = self._fabric_by_grant
+        return sum(fabrics.get(grant.grant_id) == fabric_id for grant in self.slabd.status.grants)
 
     def reclaim(self, size_bytes: int, notice_seconds: float, for_seconds: float) -> None:
         """Lend `size_bytes` less than now. Leased slabs go only if unleased ones do not suffice."""

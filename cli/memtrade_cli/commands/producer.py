@@ -80,10 +80,7 @@ def run(
     bandwidth: Annotated[
         str | None, option("RATE", "The cap for all leases together. Default: 100Gbit/s.")
     ] = None,
-    fabric: Annotated[
-        list[str] | None,
-        option("KIND[:NAME]", "Also serve over host, rdma, dax or ivshmem; may be repeated."),
-    ] = None,
+    fabric: producer_checks.FabricOption = None,
     name: Annotated[str | None, option("TEXT", "Default: the host name.")] = None,
     zone: Annotated[str | None, option("TEXT", "Default: the market's own.")] = None,
     notice: Annotated[
@@ -258,6 +255,7 @@ def _order(state_dir: Path | None, config: Path | None, as_json: bool, **order: 
         "Address": found.address,
         "Broker": found.broker_error or found.broker_url,
         "Serves": " and ".join(found.kinds),
+        "Fabrics": "; ".join(it.describe() for it in found.fabrics) or "none, so only TCP",
         "Memory": format_size(found.capacity_bytes),
         "Used by you": format_size(found.owner_bytes),
         "Headroom": format_size(found.headroom_bytes),

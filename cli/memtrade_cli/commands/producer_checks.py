@@ -12,6 +12,7 @@ from rich.table import Table
 from memtrade_cli import output
 from memtrade_cli.amounts import format_price
 from memtrade_cli.commands import producer_stores
+from memtrade_cli.commands.producer_harvest import StateDirOption
 from memtrade_cli.interrupts import interrupt_on_termination
 from memtrade_cli.output import ConfigOption, JsonOption, TokenOption, UrlOption, cell
 from memtrade_protocol.errors import InvalidInput
@@ -33,17 +34,28 @@ KernelRootOption = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Where proc/ and sys/ are. Default: /.")
 ]
 
+FabricOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--fabric",
+        metavar="KIND:NAME",
+        help="Serve over host, rdma, dax or ivshmem as well as TCP; may be repeated.",
+    ),
+]
+
 
 def doctor(
     swap: Annotated[
         str | None, typer.Option(metavar="SETTING", help="Check a swap setting, like zram:4GiB.")
     ] = None,
+    fabric: FabricOption = None,
     store_server: producer_stores.ServerOption = None,
     store_user: producer_stores.UserOption = None,
     store_cgroup: producer_stores.SubtreeOption = None,
     store_tls_certificate: producer_stores.CertificateOption = None,
     store_tls_key: producer_stores.KeyOption = None,
     store_tls_ca: producer_stores.AuthorityOption = None,
+    state_dir: StateDirOption = None,
     kernel_root: KernelRootOption = None,
     as_json: JsonOption = False,
     url: UrlOption = None,
@@ -55,8 +67,10 @@ def doctor(
     from memtrade_producer.service.files import find_config, load_settings
 
     settings = load_settings(
-        find_config(config),
+        find_config(config, state_dir),
         swap=swap,
+        fabrics=fabric or None,
+        state_dir=state_dir,
         store_server=store_server,
         store_user=store_user,
         store_cgroup=store_cgroup,

@@ -12,6 +12,7 @@ from memtrade_cli.commands import swap_on
 from memtrade_cli.connection import chosen_zone, connect
 from memtrade_cli.output import ConfigOption, TokenOption, UrlOption, print_error, print_line
 from memtrade_cli.swap import foreground, server
+from memtrade_cli.transports import Transport, TransportOption
 from memtrade_protocol import units
 from memtrade_protocol.errors import InvalidInput, MemtradeError
 
@@ -37,6 +38,7 @@ def run(
     durability: server.DurabilityOption = None,
     pool: swap_on.PoolOption = None,
     spill: server.SpillOption = "auto",
+    transport: TransportOption = Transport.auto,
     zone: options.ZoneOption = None,
     max_price: options.MaxPriceOption = None,
     url: UrlOption = None,
@@ -59,13 +61,14 @@ def run(
     if account := options.if_given(confinement.find_user, user):
         machine.require_root("--user")
     flags = {"durability": durability, "pool": pool, "zone": zone, "max_price": max_price}
+    flags["transport"] = transport.tier
     settings = None
     if swap is None:
         _refuse_swap_flags(flags | {"spill": None if spill == "auto" else spill})
         _require_swap()
     else:
         flags["zone"] = chosen_zone(zone, config)
-        store = swap_on.swap_store(swap, spill=spill, name="run", **flags)
+        store = swap_on.swap_store(swap, config, spill=spill, name="run", **flags)
         switch.require_machine("--swap")
         with connect(url, token, config, allow_http=allow_http or None, ca_file=ca_file) as broker:
             settings = swap_on.swap_settings(broker, store)

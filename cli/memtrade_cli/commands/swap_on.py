@@ -1,5 +1,6 @@
 """`memtrade swap on` and `off`, and what `memtrade run` shares with them."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -15,6 +16,7 @@ from memtrade_cli.output import (
     print_line,
 )
 from memtrade_cli.swap import server
+from memtrade_cli.transports import Transport, TransportOption
 from memtrade_protocol import units
 from memtrade_protocol.client import BrokerClient
 from memtrade_protocol.errors import InvalidInput
@@ -40,12 +42,13 @@ PoolOption = Annotated[
 ]
 
 
-def swap_store(size: str, *, pool: str | None, **flags: Any) -> dict[str, Any]:
+def swap_store(size: str, config: Path | None, *, pool: str | None, **flags: Any) -> dict[str, Any]:
     options.parse_slabs(size)
     if (size_bytes := units.parse_size(size)) < MIN_SIZE_BYTES:
         raise InvalidInput(f"swap cannot be {size}; ask for 1MiB or more")
     usual_pool_bytes = min(int(size_bytes * POOL_SHARE), MAX_DEFAULT_POOL_BYTES)
-    return server.store_settings(size, pool=usual_pool_bytes if pool is None else pool, **flags)
+    pool_size = usual_pool_bytes if pool is None else pool
+    return server.store_settings(size, config, pool=pool_size, **flags)
 
 
 def swap_settings(broker: BrokerClient, store: dict[str, Any]) -> dict[str, Any]:
@@ -66,6 +69,7 @@ def on(
     priority: Annotated[
         int, typer.Option(min=0, max=MAX_PRIORITY, help="The kernel fills higher ones first.")
     ] = DEFAULT_PRIORITY,
+    transport: TransportOption = Transport.auto,
     timeout: server.TimeoutOption = None,
     patience: server.PatienceOption = None,
     duration: server.DurationOption = None,
@@ -92,12 +96,14 @@ def on(
 
     store = swap_store(
         size,
+        config,
         durability=durability,
         pool=pool,
         remote=remote,
         spill=spill,
         compress=compress,
         prefetch=prefetch,
+        transport=transport.value,
         timeout=timeout,
         patience=patience,
         duration=duration,

@@ -9,6 +9,7 @@ from memtrade_cli import lease_options as options
 from memtrade_cli.connection import chosen_zone, connect
 from memtrade_cli.output import ConfigOption, JsonOption, TokenOption, UrlOption
 from memtrade_cli.swap import server
+from memtrade_cli.transports import Transport, TransportOption
 from memtrade_protocol.settings import Settings
 
 
@@ -21,6 +22,7 @@ def serve(
     spill: server.SpillOption = "auto",
     compress: server.CompressOption = True,
     prefetch: server.PrefetchOption = True,
+    transport: TransportOption = Transport.auto,
     timeout: server.TimeoutOption = None,
     patience: server.PatienceOption = None,
     as_swap: Annotated[
@@ -50,12 +52,14 @@ def serve(
     """
     store = server.store_settings(
         size,
+        config,
         durability=durability,
         pool=pool,
         remote=remote,
         spill=spill,
         compress=compress,
         prefetch=prefetch,
+        transport=transport.value,
         timeout=timeout,
         patience=patience,
         duration=duration,

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from memtrade_cli.amounts import counted
 from memtrade_cli.output import print_line, print_report, print_table
 from memtrade_cli.swap.reach import why_out_of_reach
 from memtrade_protocol.units import format_size
@@ -20,7 +21,9 @@ def print_status(status: dict[str, Any]) -> None:
     print_report(_summary(status))
     print_line("")
     print_table(
-        ["Tier", "Pages", "Occupies", "Reads"], _tiers(status), right={"Pages", "Occupies", "Reads"}
+        ["Place", "Pages", "Occupies", "Reads"],
+        _places(status),
+        right={"Pages", "Occupies", "Reads"},
     )
     print_line("")
     producers = [
@@ -53,6 +56,7 @@ def _summary(status: dict[str, Any]) -> dict[str, object]:
         f"{status['corrupt_splits']:,} corrupt splits, {status['failed_reads']:,} failed reads",
         "Traffic": f"{format_size(status['sent_bytes'])} sent, "
         f"{format_size(status['received_bytes'])} received",
+        "Transport": _transport(status),
     }
     if reason := why_out_of_reach(status):
         fields["Health"] = f"{fields['Health']}; reads may fail, since {reason}"
@@ -65,7 +69,15 @@ def _summary(status: dict[str, Any]) -> dict[str, object]:
     return fields
 
 
-def _tiers(status: dict[str, Any]) -> list[tuple[object, ...]]:
+def _transport(status: dict[str, Any]) -> str | None:
+    if "tiers" not in status:  # The swap has been on since before an upgrade.
+        return None
+    tiers = ", ".join(f"{it} ({counted(count, 'grant')})" for it, count in status["tiers"].items())
+    batches = f"{status['direct_batches']:,} direct batches, {status['tcp_batches']:,} over TCP"
+    return "; ".join(filter(None, [tiers, batches, status["tier_trouble"]]))
+
+
+def _places(status: dict[str, Any]) -> list[tuple[object, ...]]:
     return [
         (
             "local pool",

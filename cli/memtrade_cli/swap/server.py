@@ -107,13 +107,15 @@ CaFileOption = Annotated[
 ]
 
 
-def store_settings(size: str, *, weight: list[str] | None = None, **flags: Any) -> dict[str, Any]:
+def store_settings(
+    size: str, config: Path | None, *, weight: list[str] | None = None, **flags: Any
+) -> dict[str, Any]:
     """The page store's options. `flags` are those of `memtrade._paging.store_options`."""
     from memtrade._paging import store_options
 
     lease_options.parse_slabs(size)  # It catches a forgotten unit.
     weights = lease_options.parse_weights(weight) if weight else None
-    return store_options(size, weights=weights, **flags)
+    return store_options(size, config, weights=weights, **flags)
 
 
 def server_settings(

@@ -3,7 +3,7 @@
 It only reads, and needs no privileges.
 """
 
-from memtrade_producer.doctor import agent, memory, stores, swapping
+from memtrade_producer.doctor import agent, memory, stores, swapping, tiers
 from memtrade_producer.doctor.finding import Finding
 from memtrade_producer.settings import ProducerSettings
 
@@ -28,5 +28,6 @@ def examine(settings: ProducerSettings) -> list[Finding]:
         agent.cgroup_manager(root),
         agent.slabd(),
         *stores.examine(settings),
+        *tiers.examine(settings),
     ]
     return [*findings, agent.broker(settings)] if settings.url else findings

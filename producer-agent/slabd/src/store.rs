@@ -130,6 +130,7 @@ impl Store {
             commands: books.commands,
             assignments_version: books.version_in_force,
             resident_bytes: books.resident_bytes(),
+            shared_bytes: books.shared_bytes(),
             traffic_bytes: self.meter.traffic_bytes(),
             pressure_slabs: books.pressure_slabs,
             swappable: books.tenancies.values().any(|tenancy| tenancy.swappable),
@@ -143,10 +144,13 @@ impl Store {
 impl Books {
     fn resident_bytes(&self) -> u64 {
         let stores = self.tenancies.values().filter_map(Tenancy::store_status);
-        let shared = self.tenancies.values().map(|tenancy| tenancy.grant.shared_bytes());
         process::resident_bytes()
-            + shared.sum::<u64>()
+            + self.shared_bytes()
             + stores.map(|store| store.resident_bytes).sum::<u64>()
+    }
+
+    fn shared_bytes(&self) -> u64 {
+        self.tenancies.values().map(|tenancy| tenancy.grant.shared_bytes()).sum()
     }
 
     /// Each slab's grant, id and deadline.

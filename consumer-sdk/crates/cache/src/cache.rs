@@ -320,7 +320,7 @@ impl Cache {
     /// Also works on a closed cache.
     pub fn stats(&self) -> Stats {
         let Core { pool, sealer, .. } = &*self.core;
-        let standing = pool.upkeep.standing();
+        let (standing, transport) = (pool.upkeep.standing(), pool.tier_stats());
         let store = self.core.swept();
         let slabs: Vec<_> = store.space.slabs().filter(|(_, it)| it.hurry_at.is_none()).collect();
         let grants: HashSet<_> = slabs.iter().map(|(_, held)| held.slab.link.grant_id()).collect();
@@ -328,6 +328,7 @@ impl Cache {
         Stats {
             counts: store.counts.clone(),
             standing,
+            transport,
             entries: index.len(),
             payload_bytes: store.sealed_bytes - (index.len() * sealer.overhead_bytes()) as u64,
             capacity_bytes: slabs.len() as u64 * u64::from(SLAB_BYTES),

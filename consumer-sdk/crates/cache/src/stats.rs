@@ -1,4 +1,5 @@
 use memtrade_lease::Standing;
+use memtrade_transport::TierStats;
 use serde::Serialize;
 
 use crate::policy::Policy;
@@ -35,6 +36,8 @@ pub struct Stats {
     pub counts: Counts,
     #[serde(flatten)]
     pub standing: Standing,
+    #[serde(flatten)]
+    pub transport: TierStats,
     pub entries: usize,
     pub payload_bytes: u64,
     pub capacity_bytes: u64,

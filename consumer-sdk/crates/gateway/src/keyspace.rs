@@ -219,6 +219,11 @@ impl Keyspace for LeasedKeyspace {
         let (lease, standing) = (pool.upkeep.lease(), pool.upkeep.standing());
         let bytes = |slabs: usize| (slabs as u64 * u64::from(SLAB_BYTES)).to_string();
         let broker = if standing.in_touch_since.is_some() { "up" } else { "down" };
+        let transport = pool.tier_stats();
+        let tiers = transport.tiers.iter().map(|(tier, grants)| format!("{tier}={grants}"));
+        // It may quote a producer, and a line break would forge a field.
+        let tier_trouble =
+            transport.tier_trouble.unwrap_or_default().replace(char::is_control, " ");
         Facts {
             used_bytes: usage.used_bytes,
             evicted_keys: counts.evictions,
@@ -233,6 +238,10 @@ impl Keyspace for LeasedKeyspace {
                 ("broker_link_status", broker.into()),
                 ("producers", lease.grants.len().to_string()),
                 ("producer_timeouts", pool.traffic.timeouts.load(Relaxed).to_string()),
+                ("tiers", tiers.collect::<Vec<_>>().join(",")),
+                ("tier_trouble", tier_trouble),
+                ("tcp_batches", transport.tcp_batches.to_string()),
+                ("direct_batches", transport.direct_batches.to_string()),
                 ("local_hits", counts.local_hits.to_string()),
                 ("failed_writes", counts.failed_writes.to_string()),
                 ("lost_keys", counts.lost_entries.to_string()),

@@ -104,6 +104,7 @@ fn serve_lease(
     if !await_slabs(&cache, stop)? {
         return Ok(());
     }
+    cache.pool().check_tier()?;
     let address = listener.local_addr()?;
     let password = config.password.clone().map(String::into_bytes);
     let server = Server::new(Settings { password, port: address.port() });
@@ -114,7 +115,7 @@ fn serve_lease(
     let keyspace = LeasedKeyspace::new(table, sizer, config);
     let mut event_loop = EventLoop::new(listener, server, keyspace, config)?;
     announce(config, address, metrics_address, &cache.pool().upkeep.lease().id)?;
-    let mut was_troubled = false;
+    let (mut was_troubled, mut was_held_back) = (false, false);
     while !stop.load(Relaxed) {
         event_loop.run_for(SIGNAL_INTERVAL)?;
         metrics.publish(event_loop.activity());
@@ -125,6 +126,13 @@ fn serve_lease(
             _ => {}
         }
         was_troubled = trouble.is_some();
+        let trouble = cache.pool().tier_trouble();
+        match (&trouble, was_held_back) {
+            (Some(trouble), false) => log::warning(&format!("{trouble} (using TCP meanwhile)")),
+            (None, true) => log::info("no grant is held back on TCP any more"),
+            _ => {}
+        }
+        was_held_back = trouble.is_some();
         let lease = cache.pool().upkeep.lease();
         if lease.end_reason.as_deref() == Some("released") {
             return Err(format!("lease {} was released, so the gateway stops", lease.id).into());

@@ -47,6 +47,7 @@ impl Metrics {
         self.add_clients(&mut page);
         self.add_data(&mut page);
         self.add_lease(&mut page);
+        self.add_tiers(&mut page);
         page.0
     }
 
@@ -79,6 +80,14 @@ impl Metrics {
         page.counter("moved_keys", "Keys moved off a slab in time.", counts.moved_entries);
         page.counter("integrity_failures", "Values found altered.", counts.integrity_failures);
         page.counter("producer_timeouts", "Requests that a producer left unanswered.", timeouts);
+    }
+
+    fn add_tiers(&self, page: &mut Page) {
+        let now = self.cache.pool().tier_stats();
+        let is_troubled = now.tier_trouble.is_some();
+        page.counter("tcp_batches", "Batches that a producer's CPU served.", now.tcp_batches);
+        page.counter("direct_batches", "Batches that went over a fast tier.", now.direct_batches);
+        page.gauge("tier_trouble", "1 while a fast tier does not work.", is_troubled.into());
     }
 
     fn add_lease(&self, page: &mut Page) {

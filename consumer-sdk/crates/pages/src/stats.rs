@@ -1,6 +1,7 @@
 //! What a store holds and has done.
 
 use memtrade_lease::{Lease, Standing};
+use memtrade_transport::TierStats;
 use memtrade_wire::SLAB_BYTES;
 use serde::Serialize;
 
@@ -25,6 +26,8 @@ pub struct Stats {
     pub lease_id: String,
     #[serde(flatten)]
     pub standing: Standing,
+    #[serde(flatten)]
+    pub transport: TierStats,
     pub durability: String,
     pub health: Health,
     pub size_bytes: u64,
@@ -48,7 +51,7 @@ pub struct ProducerStats {
     pub round_trip_ms: f64,
 }
 
-/// Where the pages are now. One page may be in several tiers.
+/// Where the pages are now. One page may be in several places.
 #[derive(Debug, Clone, Default, Serialize)]
 pub struct Census {
     pub stored_pages: u64,
@@ -116,6 +119,7 @@ impl Engine {
         &self,
         lease: &Lease,
         standing: Standing,
+        transport: TierStats,
         durability: String,
         census: Census,
     ) -> Stats {
@@ -143,6 +147,7 @@ impl Engine {
         Stats {
             lease_id: lease.id.clone(),
             standing,
+            transport,
             durability,
             health,
             size_bytes: u64::from(self.table.pages()) * crate::PAGE_BYTES as u64,

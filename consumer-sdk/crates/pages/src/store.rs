@@ -222,6 +222,7 @@ impl PageStore {
     pub fn stats(&self) -> Stats {
         let upkeep = &self.core.pool.upkeep;
         let (lease, standing) = (upkeep.lease(), upkeep.standing());
+        let transport = self.core.pool.tier_stats();
         let has_lapsed = standing.lease_state == LeaseState::Ended;
         let deadline = Instant::now() + RECOUNT_TIME;
         loop {
@@ -234,7 +235,8 @@ impl PageStore {
             let engine = self.core.lock_even_if_closed();
             // Pages that were counted before a slab came or went would belie the stripes' health.
             if engine.remote.changes == changes || Instant::now() >= deadline {
-                return engine.stats(&lease, standing, self.durability.to_string(), census);
+                let durability = self.durability.to_string();
+                return engine.stats(&lease, standing, transport, durability, census);
             }
         }
     }

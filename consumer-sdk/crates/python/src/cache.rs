@@ -68,7 +68,7 @@ impl PyCache {
                 )));
             }
         }
-        Ok(())
+        cache.pool().check_tier().map_err(|error| to_python(error.into()))
     }
 }
 

@@ -35,6 +35,8 @@ pub fn start(listener: UnixListener, export: Arc<Export>, identity: Value) -> io
     SockRef::from(&listener).set_read_timeout(Some(interval))?;
     let watch = move || {
         let mut last = snapshot(&export, &identity);
+        // A tier that has never worked is news too.
+        last["tier_trouble"] = Value::Null;
         loop {
             let asker = listener.accept();
             let status = snapshot(&export, &identity);
@@ -59,6 +61,11 @@ fn log_changes(before: &Value, now: &Value) {
     match (before["lease_error"].as_str(), now["lease_error"].as_str()) {
         (None, Some(error)) => log::warning(&format!("{error} (still trying)")),
         (Some(_), None) => log::info("the broker is answering"),
+        _ => {}
+    }
+    match (before["tier_trouble"].as_str(), now["tier_trouble"].as_str()) {
+        (None, Some(trouble)) => log::warning(&format!("{trouble} (using TCP meanwhile)")),
+        (Some(_), None) => log::info("no grant is held back on TCP any more"),
         _ => {}
     }
     match now["health"].as_str().filter(|&health| before["health"] != health) {

@@ -17,6 +17,7 @@ mod reply;
 mod seal;
 mod socket;
 mod streak;
+mod tier_stats;
 mod waiter;
 mod writer;
 
@@ -28,4 +29,5 @@ pub use outbox::{PIECE_BYTES, Write};
 pub use pool::{Pool, Slab};
 pub use read::{Read, read_all, read_raw};
 pub use seal::{Protection, Sealer, Tag};
+pub use tier_stats::TierStats;
 pub use waiter::Waiter;
