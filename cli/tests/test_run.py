@@ -65,6 +65,7 @@ def test_a_command_that_a_signal_ends_is_reported_as_a_shell_would():
     [
         ("run --local 512 -- true", "such as 512MiB"),
         ("run --local 1g --durability ec:2+1 -- true", "add --swap"),
+        ("run --local 1g --transport rdma -- true", "add --swap"),
         ("swap on 2", "add a unit"),
     ],
 )

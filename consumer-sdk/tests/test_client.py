@@ -54,8 +54,6 @@ def test_options_reach_the_lease(client):
         ({"duration": "ever"}, "duration: 'ever'"),
         ({"min_size": "1GiB"}, "cannot exceed"),
         ({"protection": "encrypted"}, "encrypt, integrity or none"),
-        ({"transport": "rdma"}, "rdma is not available"),
-        ({"transport": "cxl"}, "cxl is not available"),
         ({"transport": "udp"}, "not a transport"),
         ({"local": "64"}, "too small to hold values"),
         ({"timeout": 0}, "above zero"),

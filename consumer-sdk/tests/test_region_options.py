@@ -7,6 +7,11 @@ from memtrade import _spill
 from memtrade._paging import store_options
 
 
+@pytest.fixture(autouse=True)
+def _no_fabrics(monkeypatch):
+    monkeypatch.setenv("MEMTRADE_FABRICS", "none")
+
+
 def test_options_become_bytes_seconds_and_absolute_paths(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     options = store_options(
@@ -22,12 +27,13 @@ def test_options_become_bytes_seconds_and_absolute_paths(tmp_path, monkeypatch):
         "prefetch": True,
         "timeout_seconds": 2,
         "patience_seconds": 120,
-        "request": {"duration_seconds": 3600},
+        "request": {"duration_seconds": 3600, "fabrics": []},
     }
 
 
 def test_the_store_is_left_to_choose_slabs_and_duration():
-    assert store_options("1GiB", spill="none", queue="5s")["request"] == {"queue_seconds": 5}
+    request = store_options("1GiB", spill="none", queue="5s")["request"]
+    assert request == {"queue_seconds": 5, "fabrics": []}
     with pytest.raises(TypeError, match="unknown option 'spread'"):
         store_options("1GiB", spread=2)
 

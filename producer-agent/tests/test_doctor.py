@@ -1,13 +1,21 @@
+import os
+import shlex
 import shutil
 import socket
 
 import pytest
 
-from memtrade_producer.doctor import examine
+from memtrade_producer.doctor import examine, tiers
 from memtrade_producer.settings import ProducerSettings
 from tests.support.commands import Shell
 
 SWAPS = "Filename Type Size Used Priority\n"
+
+
+@pytest.fixture(autouse=True)
+def _no_running_agent(tmp_path, monkeypatch):
+    """The doctor would ask the developer's own."""
+    monkeypatch.setenv("MEMTRADE_STATE_DIR", str(tmp_path / "state"))
 
 
 @pytest.fixture
@@ -114,3 +122,55 @@ def test_the_command_reports_json_and_changes_nothing(machine, tmp_path):
     assert report["can_run"]
     assert {it["name"]: it["status"] for it in report["findings"]}["swap"] == "warning"
     assert everything() == before
+
+
+@pytest.fixture
+def equipped(healthy, monkeypatch):
+    monkeypatch.setattr(tiers, "has_verbs_library", lambda: True)
+    pci = "sys/bus/pci/devices/0000:00:05.0"
+    for name, text in {
+        "sys/class/infiniband/mlx5_0/ports/1/state": "4: ACTIVE",
+        "dev/infiniband/uverbs0": "",
+        "sys/bus/dax/devices/dax0.0/size": 1 << 30,
+        "dev/dax0.0": "",
+        f"{pci}/vendor": "0x1af4",
+        f"{pci}/device": "0x1110",
+        f"{pci}/resource2": "",
+    }.items():
+        healthy.write(name, text)
+    os.truncate(healthy.root / pci / "resource2", 256 << 20)
+    return healthy
+
+
+@pytest.mark.parametrize("name", ["RDMA", "DAX", "ivshmem"])
+def test_a_device_that_is_not_offered_comes_with_the_fabric_that_would_offer_it(equipped, name):
+    unused = findings(equipped)[name]
+    assert unused.status == "note"
+    offered = findings(equipped, fabrics=shlex.split(unused.fix)[-1])[name]
+    assert (offered.status, "will be offered" in offered.detail) == ("ok", True)
+
+
+@pytest.mark.parametrize(
+    ("fabric", "file", "text", "words"),
+    [
+        ("rdma", "sys/class/infiniband/mlx5_0/ports/1/state", "1: DOWN", "link up"),
+        ("rdma", "proc/self/status", "Uid:\t1000", "LimitMEMLOCK"),
+        ("rdma?device=mlx5_1", "unused", "", "has mlx5_0 port 1"),
+        ("dax?device=/dev/dax0.0", "sys/bus/dax/devices/dax0.0/size", 0, "smaller than a slab"),
+        ("dax?device=/dev/dax1.0", "unused", "", "has /dev/dax0.0 (1 GiB)"),
+        ("ivshmem?device=0000:00:05.0", "sys/bus/pci/devices/0000:00:05.0/device", "0x1", "none"),
+    ],
+)
+def test_a_listed_fabric_that_cannot_work_is_a_warning(equipped, fabric, file, text, words):
+    equipped.write(file, text)
+    finding = findings(equipped, fabrics=fabric)[tiers.TITLES[fabric.partition("?")[0]]]
+    assert finding.status == "warning"
+    assert words in f"{finding.detail} {finding.fix}"
+
+
+def test_a_missing_library_and_a_dax_device_used_as_ram_have_their_fixes(equipped, monkeypatch):
+    monkeypatch.setattr(tiers, "has_verbs_library", lambda: False)
+    (equipped.root / "sys/bus/dax/devices/dax0.0/driver").symlink_to("../../drivers/kmem")
+    found = findings(equipped)
+    assert "ibverbs-providers" in found["RDMA"].fix
+    assert "-m devdax dax0.0" in found["DAX"].fix
