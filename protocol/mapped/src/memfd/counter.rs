@@ -1,0 +1,200 @@
+//! The Unix socket at which a ticket is exchanged, once, for a file. Anyone may connect to it.
+
+use std::collections::{HashMap, VecDeque};
+use std::fs::{self, Permissions};
+use std::io::{self, ErrorKind, Read};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, Weak};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+use rustix::net::sockopt::{Timeout, set_socket_timeout};
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+
+use super::file::SlabFile;
+use super::{Ticket, passing};
+use crate::talk::{failure, random_bytes, random_word};
+
+const NAME_PREFIX: &str = "memtrade-slabs-";
+/// Callers that have yet to show a ticket. A new one displaces the oldest.
+const MOST_WAITING: usize = 128;
+const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(20);
+/// A younger socket that refuses callers may be just about to listen.
+const STALE_AFTER: Duration = Duration::from_secs(60);
+
+type Tickets = Mutex<HashMap<Ticket, Weak<SlabFile>>>;
+
+pub struct Counter {
+    pub id: u64,
+    tickets: Arc<Tickets>,
+    path: Option<PathBuf>,
+    /// Closing it ends the thread.
+    _lifeline: UnixStream,
+}
+
+impl Counter {
+    /// Listens in the abstract namespace and, for other network namespaces, in `directory`.
+    pub fn open(directory: Option<&Path>) -> io::Result<Self> {
+        let id = random_word()?;
+        let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(name(id))?);
+        let remedy = "allow the producer to use Unix sockets";
+        let mut listeners = vec![listener.map_err(|it| failure("cannot listen", it, remedy))?];
+        if let Some(directory) = directory {
+            listeners.push(listen_in(directory, id).map_err(|error| {
+                let remedy = "set `device` to a writable directory with a path under 76 bytes";
+                failure(format!("cannot listen in {}", directory.display()), error, remedy)
+            })?);
+        }
+        let (lifeline, watched) = UnixStream::pair()?;
+        let path = directory.map(|it| it.join(name(id)));
+        let counter = Self { id, tickets: Arc::default(), path, _lifeline: lifeline };
+        listeners.iter().try_for_each(|it| it.set_nonblocking(true))?;
+        let tickets = counter.tickets.clone();
+        let work = move || serve(&watched, &listeners, &tickets);
+        thread::Builder::new().name("mapped-counter".into()).spawn(work)?;
+        Ok(counter)
+    }
+
+    pub fn issue(&self, file: &Arc<SlabFile>) -> io::Result<Ticket> {
+        let ticket = random_bytes()?;
+        self.tickets.lock().unwrap().insert(ticket, Arc::downgrade(file));
+        Ok(ticket)
+    }
+
+    pub fn cancel(&self, ticket: &Ticket) {
+        self.tickets.lock().unwrap().remove(ticket);
+    }
+}
+
+impl Drop for Counter {
+    fn drop(&mut self) {
+        let _ = self.path.as_ref().map(fs::remove_file);
+    }
+}
+
+fn name(id: u64) -> String {
+    format!("{NAME_PREFIX}{id:016x}")
+}
+
+fn listen_in(directory: &Path, id: u64) -> io::Result<UnixListener> {
+    fs::create_dir_all(directory)?;
+    fs::read_dir(directory)?.flatten().filter(is_stale).for_each(|entry| {
+        let _ = fs::remove_file(entry.path());
+    });
+    let path = directory.join(name(id));
+    let listener = UnixListener::bind(&path)?;
+    fs::set_permissions(path, Permissions::from_mode(0o666))?;
+    Ok(listener)
+}
+
+/// Whether it is the socket of a producer that was killed.
+fn is_stale(entry: &fs::DirEntry) -> bool {
+    let is_old_socket = |it: fs::Metadata| {
+        let age = it.modified().ok().and_then(|at| at.elapsed().ok());
+        it.file_type().is_socket() && age > Some(STALE_AFTER)
+    };
+    let call = |address| connect(&address, Instant::now());
+    entry.file_name().to_string_lossy().starts_with(NAME_PREFIX)
+        && entry.metadata().is_ok_and(is_old_socket)
+        && SocketAddrUnix::new(entry.path()).and_then(call).err() == Some(Errno::CONNREFUSED)
+}
+
+fn serve(lifeline: &UnixStream, listeners: &[UnixListener], tickets: &Tickets) {
+    let mut waiting = VecDeque::<UnixStream>::new();
+    loop {
+        let sockets = listeners.iter().map(AsFd::as_fd).chain(waiting.iter().map(AsFd::as_fd));
+        let sockets = [lifeline.as_fd()].into_iter().chain(sockets);
+        let mut polled: Vec<_> =
+            sockets.map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN)).collect();
+        if poll(&mut polled, None).is_err() {
+            thread::sleep(PAUSE_AFTER_ERROR);
+        } else if !polled[0].revents().is_empty() {
+            return;
+        }
+        waiting.retain(|caller| !attend(caller, tickets));
+        for listener in listeners {
+            match listener.accept() {
+                Ok((caller, _)) if caller.set_nonblocking(true).is_ok() => {
+                    waiting.push_back(caller)
+                }
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                _ => thread::sleep(PAUSE_AFTER_ERROR),
+            }
+        }
+        waiting.drain(..waiting.len().saturating_sub(MOST_WAITING));
+    }
+}
+
+/// False if the caller has said nothing yet.
+fn attend(mut caller: &UnixStream, tickets: &Tickets) -> bool {
+    let mut ticket = Ticket::default();
+    match caller.read(&mut ticket) {
+        Err(error) if error.kind() == ErrorKind::WouldBlock => return false,
+        Ok(length) if length == ticket.len() => {
+            let file = tickets.lock().unwrap().remove(&ticket).and_then(|it| it.upgrade());
+            let file = file.filter(|it| !it.is_revoked());
+            let _ = passing::send(caller, &[0], file.as_ref().map(AsFd::as_fd));
+        }
+        _ => {}
+    }
+    true
+}
+
+/// The consumer's side. None if the ticket is no good, as when its slab has just been revoked.
+pub fn redeem(
+    directory: Option<&Path>,
+    counter_id: u64,
+    ticket: &Ticket,
+    deadline: Instant,
+) -> io::Result<Option<OwnedFd>> {
+    let name = name(counter_id);
+    let nearby = || connect(&SocketAddrUnix::new_abstract_name(name.as_bytes())?, deadline);
+    let exchange = || {
+        let socket = match directory {
+            Some(directory) => SocketAddrUnix::new(directory.join(&name))
+                .and_then(|address| connect(&address, deadline))
+                .or_else(|error| nearby().map_err(|_| error))?,
+            None => nearby()?,
+        };
+        passing::send(&socket, ticket, None)?;
+        match before(deadline, &socket, Timeout::Recv, || passing::receive(&socket, &mut [0]))? {
+            (0, _) => Err(Errno::CONNRESET),
+            (_, file) => Ok(file),
+        }
+    };
+    exchange().map_err(|error| {
+        let remedy = "if either is in a container, share a directory and give both ends \
+            the fabric `host?device=DIRECTORY`";
+        failure("cannot get a slab from the producer's Unix socket", error, remedy)
+    })
+}
+
+fn connect(address: &SocketAddrUnix, deadline: Instant) -> Result<OwnedFd, Errno> {
+    let socket =
+        net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    before(deadline, &socket, Timeout::Send, || net::connect(&socket, address))?;
+    Ok(socket)
+}
+
+fn before<T>(
+    deadline: Instant,
+    socket: &OwnedFd,
+    direction: Timeout,
+    mut call: impl FnMut() -> Result<T, Errno>,
+) -> Result<T, Errno> {
+    loop {
+        let left = deadline.saturating_duration_since(Instant::now());
+        set_socket_timeout(socket, direction, Some(left.max(Duration::from_millis(1))))?;
+        match call() {
+            Err(Errno::INTR) if !left.is_zero() => {}
+            Err(Errno::INTR | Errno::AGAIN) => return Err(Errno::TIMEDOUT),
+            outcome => return outcome,
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! One slab's memfd, on the producer's side.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+
+use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::param::page_size;
+
+use crate::stamp::Stamp;
+use crate::talk::random_word;
+use crate::window::{HUGE_PAGE_BYTES, Window};
+
+pub const PUNCH: FallocateFlags = FallocateFlags::PUNCH_HOLE.union(FallocateFlags::KEEP_SIZE);
+
+pub fn file_bytes(slab_bytes: usize) -> usize {
+    slab_bytes + page_size()
+}
+
+pub struct SlabFile {
+    descriptor: OwnedFd,
+    pub window: Window,
+    pub stamp: Stamp,
+    slab_bytes: usize,
+    filled_bytes: Mutex<usize>,
+    is_revoked: AtomicBool,
+}
+
+impl SlabFile {
+    pub fn create(slab_bytes: usize) -> io::Result<Self> {
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let descriptor = fs::memfd_create("memtrade-slab", flags)?;
+        fs::ftruncate(&descriptor, file_bytes(slab_bytes) as u64)?;
+        // Without the last, a consumer could add a seal against writing, which forbids holes.
+        fs::fcntl_add_seals(&descriptor, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        let window = Window::open(&descriptor, file_bytes(slab_bytes), HUGE_PAGE_BYTES)?;
+        let _ = window.advise(0..slab_bytes, libc::MADV_HUGEPAGE);
+        let random = random_word()?;
+        let stamp = Stamp::held(Stamp::run_after((random >> 32) as u16), random as u32);
+        window.word(slab_bytes).store(stamp.0, SeqCst);
+        let (filled_bytes, is_revoked) = Default::default();
+        Ok(Self { descriptor, window, stamp, slab_bytes, filled_bytes, is_revoked })
+    }
+
+    /// A page is charged to whoever touches it first, so we touch them all before a consumer can.
+    /// It goes in steps, because a revocation waits for the step under way. False if one came.
+    pub fn fill(&self) -> io::Result<bool> {
+        loop {
+            let mut filled_bytes = self.filled_bytes.lock().unwrap();
+            if self.is_revoked() || *filled_bytes == self.slab_bytes {
+                return Ok(!self.is_revoked());
+            }
+            self.fill_step(*filled_bytes)?;
+            *filled_bytes += HUGE_PAGE_BYTES;
+        }
+    }
+
+    fn fill_step(&self, offset: usize) -> io::Result<()> {
+        // Only pages that are mapped here come under our lock, and count towards our OOM score.
+        match self.window.advise(offset..offset + HUGE_PAGE_BYTES, libc::MADV_POPULATE_WRITE) {
+            Err(error) if error.kind() == io::ErrorKind::InvalidInput => {
+                // Linux before 5.14.
+                (offset..offset + HUGE_PAGE_BYTES)
+                    .step_by(page_size())
+                    .for_each(|at| self.touch(at));
+                Ok(())
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// In shared memory, even a read allocates the page.
+    fn touch(&self, offset: usize) {
+        // SAFETY: the byte is mapped, and any value of it is valid.
+        unsafe { self.window.at(offset, 1).read_volatile() };
+    }
+
+    pub fn is_revoked(&self) -> bool {
+        self.is_revoked.load(SeqCst)
+    }
+
+    /// The stamp goes first, so that whoever has copied from the hole finds it changed.
+    pub fn revoke(&self) {
+        self.is_revoked.store(true, SeqCst);
+        let _no_step_is_under_way = self.filled_bytes.lock().unwrap();
+        self.window.word(self.slab_bytes).store(0, SeqCst);
+        // Beyond the end, in case the stamp is in a huge page.
+        let length = (self.slab_bytes + HUGE_PAGE_BYTES) as u64;
+        if rustix::io::retry_on_intr(|| fs::fallocate(self, PUNCH, 0, length)).is_err() {
+            self.window.punch();
+        }
+    }
+
+    /// By the kernel's own count, which it keeps in the inode.
+    pub fn occupied_bytes(&self) -> u64 {
+        fs::fstat(self).map_or(self.slab_bytes as u64, |status| status.st_blocks as u64 * 512)
+    }
+}
+
+impl AsFd for SlabFile {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.descriptor.as_fd()
+    }
+}

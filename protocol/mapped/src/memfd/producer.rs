@@ -1,0 +1,120 @@
+//! Makes slabs, and gives each grant's connections tickets to its own.
+
+use std::collections::HashMap;
+use std::io;
+use std::path::Path;
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex, Weak};
+
+use memtrade_tier::{Host, Memory, Session, Tenant};
+use memtrade_wire::SLAB_BYTES;
+
+use super::counter::Counter;
+use super::file::SlabFile;
+use super::{Offer, Question, Ticket};
+use crate::talk::{decode, encode, failure};
+
+pub struct MemfdHost {
+    counter: Arc<Counter>,
+}
+
+impl MemfdHost {
+    pub fn open(directory: Option<&str>) -> io::Result<Self> {
+        create(0)?;
+        Ok(Self { counter: Counter::open(directory.map(Path::new))?.into() })
+    }
+}
+
+fn create(slab_bytes: usize) -> io::Result<Arc<SlabFile>> {
+    let remedy = "allow the producer `memfd_create`, and one open file for each slab";
+    let file = SlabFile::create(slab_bytes);
+    file.map(Arc::new).map_err(|error| failure("cannot make shared memory", error, remedy))
+}
+
+impl Host for MemfdHost {
+    fn admit(&self) -> io::Result<Arc<dyn Tenant>> {
+        Ok(Arc::new(MemfdTenant { counter: self.counter.clone(), slabs: Mutex::default() }))
+    }
+}
+
+struct MemfdTenant {
+    counter: Arc<Counter>,
+    slabs: Mutex<HashMap<u32, Weak<SlabFile>>>,
+}
+
+impl Tenant for MemfdTenant {
+    fn provide(&self, slab_id: u32) -> io::Result<Box<dyn Memory>> {
+        let file = create(SLAB_BYTES as usize)?;
+        let mut slabs = self.slabs.lock().unwrap();
+        slabs.retain(|_, file| file.strong_count() > 0);
+        slabs.insert(slab_id, Arc::downgrade(&file));
+        Ok(Box::new(MemfdMemory { file }))
+    }
+
+    fn converse(self: Arc<Self>) -> Box<dyn Session> {
+        Box::new(MemfdSession { tenant: self, offered: None })
+    }
+}
+
+struct MemfdMemory {
+    file: Arc<SlabFile>,
+}
+
+// SAFETY: the window starts with a whole slab, and the file is sealed against shrinking.
+unsafe impl Memory for MemfdMemory {
+    fn start(&self) -> NonNull<u8> {
+        self.file.window.at(0, SLAB_BYTES as usize)
+    }
+
+    fn shared_bytes(&self) -> u64 {
+        self.file.occupied_bytes()
+    }
+}
+
+impl Drop for MemfdMemory {
+    fn drop(&mut self) {
+        self.file.revoke();
+    }
+}
+
+struct MemfdSession {
+    tenant: Arc<MemfdTenant>,
+    /// Only the latest ticket is good. A sample has no other owner, so it is kept here.
+    offered: Option<(Ticket, Option<Arc<SlabFile>>)>,
+}
+
+impl MemfdSession {
+    fn withdraw_offer(&mut self) {
+        self.offered.take().iter().for_each(|(ticket, _)| self.tenant.counter.cancel(ticket));
+    }
+
+    fn filled_slab(&self, slab_id: u32) -> io::Result<Option<Arc<SlabFile>>> {
+        let file = self.tenant.slabs.lock().unwrap().get(&slab_id).and_then(Weak::upgrade);
+        let Some(file) = file else { return Ok(None) };
+        let remedy = "lend less, or raise the producer's memory limit";
+        let is_held = file.fill().map_err(|error| failure("cannot fill a slab", error, remedy))?;
+        Ok(is_held.then_some(file))
+    }
+}
+
+impl Session for MemfdSession {
+    fn answer(&mut self, question: &[u8]) -> io::Result<Vec<u8>> {
+        self.withdraw_offer();
+        let (file, is_sample) = match decode(question)? {
+            Question::Sample => (Some(create(0)?), true),
+            Question::Slab(slab_id) => (self.filled_slab(slab_id)?, false),
+        };
+        let Some(file) = file else { return encode(&None::<Offer>) };
+        let counter = &self.tenant.counter;
+        let offer =
+            Offer { counter_id: counter.id, ticket: counter.issue(&file)?, stamp: file.stamp };
+        self.offered = Some((offer.ticket, is_sample.then_some(file)));
+        encode(&Some(offer))
+    }
+}
+
+impl Drop for MemfdSession {
+    fn drop(&mut self) {
+        self.withdraw_offer();
+    }
+}
