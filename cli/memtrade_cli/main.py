@@ -26,6 +26,7 @@ COMMANDS = {
     "account": "Your balance and statements; for the operator, accounts, tokens and money.",
     "broker": "Run the broker, which matches leases to producers and keeps the ledger.",
     "producer": "Lend this machine's idle memory.",
+    "tiering": "Keep cold pages on slower memory, such as CXL, and hot ones off it.",
     "sim": "Simulate the market and its parts.",
 }
 

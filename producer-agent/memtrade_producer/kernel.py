@@ -8,8 +8,9 @@ from typing import Literal
 
 from memtrade_protocol.errors import MemtradeError
 
-PoolKind = Literal["machine", "cgroup_v1", "cgroup_v2"]
+PoolKind = Literal["machine", "cgroup_v1", "cgroup_v2", "node"]
 
+NODES = Path("sys/devices/system/node")
 PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 # Version 1 writes "no limit" as a number near 2^63.
 NO_LIMIT_BYTES = 1 << 60
@@ -17,10 +18,12 @@ NO_LIMIT_BYTES = 1 << 60
 
 @dataclass(frozen=True)
 class Pool:
-    """Something that can run out of memory: the machine, or a cgroup that we are inside."""
+    """Something that can run out of memory: the machine, a cgroup that we are in, or our node."""
 
     kind: PoolKind
     path: Path
+    reserved_bytes: int = 0
+    """Of a node: what the kernel keeps free there, by reclaiming if it must."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,15 @@ class Kernel:
         cgroups = [Pool(kind, path) for path in paths if os.access(path, os.X_OK)]
         return [Pool("machine", self._proc), *cgroups]
 
+    def node_pool(self, number: int) -> Pool:
+        zones = read_text(self._proc / "zoneinfo").split("Node ")
+        reserved_pages = 0
+        for zone in (zone for zone in zones if zone.startswith(f"{number},")):
+            marks = re.findall(r"^ +(high|promo|managed) +(\d+)$", zone, re.MULTILINE)
+            pages = {name: int(count) for name, count in marks}
+            reserved_pages += min(pages.pop("managed", 0), max(pages.values(), default=0))
+        return Pool("node", self._root / NODES / f"node{number}", reserved_pages * PAGE_BYTES)
+
     def hierarchy(self) -> tuple[PoolKind, Path, PurePosixPath]:
         """The memory controller's version, where it is mounted, and our cgroup's path below."""
         groups: dict[PoolKind, PurePosixPath] = {}
@@ -84,8 +96,7 @@ class Kernel:
 
     def levels(self, pools: list[Pool]) -> dict[Pool, Level]:
         """Leaves out the cgroups that have no limit or have vanished."""
-        read = {"machine": _machine_level, "cgroup_v1": _v1_level, "cgroup_v2": _v2_level}
-        return {pool: level for pool in pools if (level := read[pool.kind](pool.path))}
+        return {pool: level for pool in pools if (level := _level(pool))}
 
     def has_pressure_data(self) -> bool:
         return self.stall_seconds() is not None
@@ -97,6 +108,25 @@ class Kernel:
         words = read_text(self._proc / "stat").partition("\n")[0].split()[1:9]
         ticks = [int(word) for word in words if word.isdecimal()]
         return CpuTimes(idle_ticks=sum(ticks[3:5]), total_ticks=sum(ticks))
+
+
+def _level(pool: Pool) -> Level | None:
+    if pool.kind == "node":
+        return _node_level(pool)
+    read = {"machine": _machine_level, "cgroup_v1": _v1_level, "cgroup_v2": _v2_level}
+    return read[pool.kind](pool.path)
+
+
+def _node_level(pool: Pool) -> Level:
+    """A node that has gone offline has nothing to spare."""
+    sizes = read_node_sizes(pool.path)
+    unused_bytes = sizes.get("MemFree", 0) - pool.reserved_bytes
+    return Level(
+        capacity_bytes=sizes.get("MemTotal", 0),
+        unused_bytes=max(unused_bytes, 0),
+        spare_bytes=unused_bytes + sizes.get("Inactive(file)", 0),
+        refaulted_bytes=_refaulted_bytes(read_counters(pool.path / "vmstat"), ""),
+    )
 
 
 def _machine_level(proc: Path) -> Level:
@@ -165,6 +195,11 @@ def read_number(path: Path) -> int | None:
 def read_counters(path: Path) -> dict[str, int]:
     rows = (line.split() for line in read_text(path).splitlines())
     return {row[0].rstrip(":"): int(row[1]) for row in rows if row[1:] and row[1].isdecimal()}
+
+
+def read_node_sizes(node: Path) -> dict[str, int]:
+    rows = re.findall(r"^Node \d+ (\S+): *(\d+) kB", read_text(node / "meminfo"), re.MULTILINE)
+    return {name: int(kib) << 10 for name, kib in rows}
 
 
 def read_stall_seconds(path: Path) -> float | None:

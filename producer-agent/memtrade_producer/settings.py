@@ -5,12 +5,13 @@ import socket
 from pathlib import Path
 from typing import Annotated, ClassVar
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator
 
 from memtrade_producer.addresses import split_address
 from memtrade_producer.harvest.settings import HarvestSettings
 from memtrade_producer.stores.settings import StoreSettings
 from memtrade_producer.swap.settings import SwapSettings
+from memtrade_producer.tiering.nodes import NodeChoice, parse_node_choice
 from memtrade_protocol.client import BrokerClient
 from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.http import DEFAULT_TIMEOUT_SECONDS
@@ -43,6 +44,7 @@ class ProducerSettings(SwapSettings, HarvestSettings, StoreSettings):
     state_dir: Path = Field(default_factory=default_state_dir)
     notice: Notice = 10.0
     shutdown_notice: Notice | None = None
+    numa_node: Annotated[NodeChoice | None, BeforeValidator(parse_node_choice)] = None
     observe: bool = False
     metrics_listen: str | None = None
     kernel_root: Path = Path("/")

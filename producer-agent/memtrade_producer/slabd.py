@@ -77,8 +77,8 @@ def find_slabd() -> str:
 
 
 def watch_for(pools: Sequence[Pool], headroom_bytes: int) -> dict[str, Any]:
-    described = [{"kind": pool.kind, "path": str(pool.path)} for pool in pools]
-    return {"headroom_bytes": headroom_bytes, "pools": described}
+    watched = [vars(pool) | {"path": str(pool.path)} for pool in pools]
+    return {"headroom_bytes": headroom_bytes, "pools": watched}
 
 
 def _is_ready(pipe: IO[bytes], event: int) -> bool:
@@ -102,6 +102,7 @@ class Slabd:
         stores: dict[str, Any] | None = None,
         log_format: str = "text",
         fabrics: Sequence[Fabric] = (),
+        numa_node: int | None = None,
     ) -> None:
         self._process = subprocess.Popen(
             [find_slabd()],
@@ -127,6 +128,7 @@ class Slabd:
             watch=watch,
             stores=stores,
             fabrics=described(fabrics),
+            numa_node=numa_node,
         )
         self.address = self._await_address()
         self._reader.start()

@@ -15,6 +15,7 @@ from memtrade_producer.slabd import Slabd, SlabdFailed, SlabdStatus, watch_for
 from memtrade_producer.stores.site import Site
 from memtrade_producer.supply import Policy, Snapshot, Supply, next_supply
 from memtrade_producer.swap import inspect_swap
+from memtrade_producer.tiering.nodes import choose_node
 from memtrade_protocol.models import Assignment, FabricOffer, GrantStatus, Heartbeat
 from memtrade_protocol.units import SLAB_BYTES, format_duration, slabs_for
 
@@ -58,6 +59,8 @@ class StoreManager:
         self._settings = settings
         self._wake = wake
         self._kernel = Kernel(settings.kernel_root)
+        choice = settings.numa_node
+        self._node = None if choice is None else choose_node(choice, settings.kernel_root)
         self._policy = Policy(settings.lend, settings.headroom)
         self._lock = threading.RLock()
         self.changed = threading.Event()
@@ -89,6 +92,7 @@ class StoreManager:
             stores,
             self._settings.log_format,
             fabrics=self._settings.fabrics or (),
+            numa_node=self._node.number if self._node else None,
         )
         self._noted = SlabdStatus()
 
@@ -96,6 +100,8 @@ class StoreManager:
         self._slabd_pools = self._store_pools = self._kernel.pools()
         if self._site and self._site.cgroup:
             self._store_pools = self._kernel.pools(self._site.cgroup)
+        if self._node:
+            self._slabd_pools = [*self._slabd_pools, self._kernel.node_pool(self._node.number)]
         self._pools = list(dict.fromkeys(self._slabd_pools + self._store_pools))
         self._pools_found_seconds = now
 
@@ -110,7 +116,19 @@ class StoreManager:
         elif level.shared_bytes is not None:
             # A mapped page is charged to whoever touched it first, which may be its consumer.
             outside_bytes += max(shared_bytes - level.shared_bytes, 0)
+        if pool.kind == "node" and self._node and not self._node.is_slow:
+            return self._harvest.withheld_fast_bytes + outside_bytes
         return self._harvest.withheld_bytes(pool) + outside_bytes
+
+    def _unleased_slow_bytes(self, status: SlabdStatus) -> int | None:
+        """Harvesting is not the owner's need, so what it demotes must not displace a lease."""
+        if not (self._node and self._node.is_slow and status.held_slabs):
+            return None
+        node, snapshot = self._slabd_pools[-1], self.snapshot
+        spare_bytes = snapshot.levels[node].spare_bytes - snapshot.withheld_bytes[node]
+        unfilled_bytes = status.held_slabs * SLAB_BYTES - snapshot.resident_bytes
+        # A step is withheld while it runs and fills the node too, so it counts twice.
+        return max(spare_bytes - unfilled_bytes - self.headroom_bytes, 0) // 2
 
     def _wanted_watch(self) -> dict[str, Any]:
         return watch_for(self._pools, self.headroom_bytes)
@@ -174,6 +192,7 @@ class StoreManager:
         }
         self.snapshot = Snapshot(now, levels, resident_bytes, withheld_bytes)
         self._supply = next_supply(self._supply, self.snapshot, self._policy)
+        self._harvest.unleased_slow_bytes = self._unleased_slow_bytes(status)
         self._note_pressure(status)
         if now - self.load.at_seconds >= LOAD_WINDOW_SECONDS:
             self.load = self.load.followed_by(now, self._kernel.cpu_times(), status.traffic_bytes)

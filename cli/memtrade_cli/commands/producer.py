@@ -81,6 +81,9 @@ def run(
         str | None, option("RATE", "The cap for all leases together. Default: 100Gbit/s.")
     ] = None,
     fabric: producer_checks.FabricOption = None,
+    numa_node: Annotated[
+        str | None, option("NUMBER|slow", "Lend only this NUMA node's memory. Default: any.")
+    ] = None,
     name: Annotated[str | None, option("TEXT", "Default: the host name.")] = None,
     zone: Annotated[str | None, option("TEXT", "Default: the market's own.")] = None,
     notice: Annotated[
@@ -134,6 +137,7 @@ def run(
         advertise=advertise,
         bandwidth=bandwidth,
         fabrics=fabric or None,
+        numa_node=numa_node,
         name=name,
         zone=zone,
         notice=notice,

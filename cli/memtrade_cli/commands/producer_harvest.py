@@ -146,11 +146,14 @@ def _line(event: "Event") -> str:
 
 
 def print_services(services: Sequence["ServiceStatus"]) -> None:
-    amounts = ["Memory", "Taken", "Offered", "Stall", "Back-offs"]
+    slow = ["On slow nodes"] if any(each.slow_bytes for each in services) else []
+    amounts = ["Memory", *slow, "Taken", "Offered", "Stall", "Back-offs"]
     rows = [
         (
             each.name,
-            *map(format_size, (each.usage_bytes, each.taken_bytes, each.offered_bytes)),
+            format_size(each.usage_bytes),
+            *(format_size(each.slow_bytes) for _ in slow),
+            *map(format_size, (each.taken_bytes, each.offered_bytes)),
             each.stall_text,
             each.backoffs,
             f"{each.phase}: {each.reason}",

@@ -1,7 +1,9 @@
 """Thin adapters over a memory cgroup's files, for both versions of the interface."""
 
 import os
+import re
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -37,10 +39,21 @@ class Reading:
     """None on version 1, which keeps none for each cgroup."""
     refaulted_bytes: int
 
-    def reclaimable_bytes(self, swap_free_bytes: int) -> int:
-        swappable_bytes = min(self.anonymous_bytes, self.swap_room_bytes, swap_free_bytes)
+    def reclaimable_bytes(self, swap_free_bytes: int, demotable_bytes: int = 0) -> int:
+        room_bytes = min(self.swap_room_bytes, swap_free_bytes) + demotable_bytes
+        movable_bytes = min(self.anonymous_bytes, room_bytes)
         unprotected_bytes = self.usage_bytes - self.protected_bytes
-        return max(min(self.file_bytes + swappable_bytes, unprotected_bytes), 0)
+        return max(min(self.file_bytes + movable_bytes, unprotected_bytes), 0)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """How much of a cgroup is on slow NUMA nodes."""
+
+    slow_anonymous_bytes: int
+    slow_bytes: int
+    promoted_bytes: int | None
+    """A running total, which Linux keeps for each cgroup since 6.12."""
 
 
 class Cgroup(ABC):
@@ -85,6 +98,14 @@ class Cgroup(ABC):
         reading = self._reading(identity, usage_bytes, stat)
         return reading if self.identity() == identity else None
 
+    def placement(self, slow_nodes: Collection[int]) -> Placement | None:
+        """None on version 1, where a step is a limit that demotion cannot meet."""
+        return None
+
+    def swap_limit(self, margin_bytes: int) -> Path | None:
+        """The file that limits its swap, if it has that much room and more without any."""
+        return None
+
     @abstractmethod
     def _reading(self, identity: int, usage_bytes: int, stat: dict[str, int]) -> Reading: ...
 
@@ -109,6 +130,34 @@ class CgroupV2(Cgroup):
             ),
             refaulted_bytes=_refaulted_bytes(stat),
         )
+
+    def placement(self, slow_nodes: Collection[int]) -> Placement | None:
+        slow: dict[str, int] = {}
+        for line in read_text(self.path / "memory.numa_stat").splitlines():
+            counts = re.findall(r" N(\d+)=(\d+)", line)
+            name = line.partition(" ")[0]
+            slow[name] = sum(int(count) for node, count in counts if int(node) in slow_nodes)
+        if not slow:
+            return None
+        promoted_pages = read_counters(self.path / "memory.stat").get("pgpromote_success")
+        return Placement(
+            slow_anonymous_bytes=_listed_bytes(slow, "anon"),
+            slow_bytes=_listed_bytes(slow, "anon") + _listed_bytes(slow, "file"),
+            promoted_bytes=None if promoted_pages is None else promoted_pages * PAGE_BYTES,
+        )
+
+    def swap_limit(self, margin_bytes: int) -> Path | None:
+        below = (Path(directory) for directory, _, _ in os.walk(self.path))
+        for path in (*below, *self.path.parents):
+            for name in ("memory.max", "memory.high"):
+                if (limit_bytes := read_number(path / name)) is not None:
+                    stat = read_counters(path / "memory.stat")
+                    used_bytes = read_number(path / self.usage_name) or 0
+                    used_bytes -= stat.get("inactive_file", 0)
+                    if limit_bytes - used_bytes < max(margin_bytes, limit_bytes // 10):
+                        return None
+        file = self.path / "memory.swap.max"
+        return file if os.access(file, os.W_OK) else None
 
     def _protection(self, name: str) -> int:
         text = read_text(self.path / name).strip()

@@ -12,6 +12,7 @@ from pathlib import Path
 from memtrade_producer.exclusion import harvester_present
 from memtrade_producer.harvest import targets
 from memtrade_producer.harvest.cgroups import open_cgroup
+from memtrade_producer.harvest.demotion import find_slow_tier
 from memtrade_producer.harvest.launch import launched
 from memtrade_producer.harvest.metrics import open_metric
 from memtrade_producer.harvest.reclaim import Reclaimer
@@ -36,6 +37,8 @@ class Harvest:
         self.services: list[Service] = []
         self.commands: list[subprocess.Popen[bytes]] = []
         self.fatal: Exception | None = None
+        self.unleased_slow_bytes: int | None = None
+        """Set by whoever leases out a slow node's memory."""
         self._settings = settings
         self._wake = wake
         self._silo_bytes = 0
@@ -54,12 +57,17 @@ class Harvest:
 
     def withheld_bytes(self, pool: Pool) -> int:
         """What shows as spare in `pool` only because it was harvested, and is not for sale."""
-        if pool.kind != "machine":
+        if pool.kind not in ("machine", "node"):
             inside = (each for each in self.services if each.target.path.is_relative_to(pool.path))
             return sum(service.withheld_bytes for service in inside)
         # Silo holds the newest pages, as we withhold them, and those do not show as spare.
         cached_bytes = min(self._silo_bytes, sum(each.swapped_bytes for each in self.services))
         return max(sum(each.withheld_bytes for each in self.services) - cached_bytes, 0)
+
+    @property
+    def withheld_fast_bytes(self) -> int:
+        """The same for a fast NUMA node."""
+        return sum(service.withheld_fast_bytes for service in self.services)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -96,7 +104,8 @@ class Harvest:
         pressure = Pressure(kernel.stall_seconds("memory"), kernel.stall_seconds("io"))
         self._silo_bytes = swap.silo_cached_bytes
         prefetch = swap.prefetch if swap.is_silo else None
-        around = Surroundings(now_seconds, swap.free_bytes, pressure, prefetch)
+        slow_tier = find_slow_tier(self._settings.kernel_root, self.unleased_slow_bytes)
+        around = Surroundings(now_seconds, swap.free_bytes, pressure, prefetch, slow_tier)
         for service in self.services:
             service.step(around)
         if any(status.phase in ("recover", "prefetch") for status in self.statuses):

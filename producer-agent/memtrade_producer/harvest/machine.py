@@ -56,7 +56,7 @@ class Observation:
     at_seconds: float
     usage_bytes: int
     reclaimable_bytes: int
-    """File pages, and anonymous ones as far as swap has room for them."""
+    """File pages, and anonymous ones as far as swap or a slow node has room for them."""
     stall_seconds: float | None
     """The running total of PSI `some`; None if it cannot be read."""
     refaulted_bytes: int
@@ -64,6 +64,8 @@ class Observation:
     metric: float | None = None
     """Higher is better."""
     swapped_bytes: int = 0
+    promoted_bytes: int = 0
+    """A running total of what came back from a slow NUMA node. It is harm, as a refault is."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +83,8 @@ class _Round:
     started_seconds: float
     wanted_bytes: int
     ended_seconds: float
-    freed_bytes: int = 0
+    moved_bytes: int = 0
+    """Freed or demoted."""
     refaulted_bytes: int = 0
     stall_seconds: float = 0
 
@@ -127,16 +130,17 @@ class Harvester:
         """Free in the kernel's eyes, but not for sale."""
         return self._takings.cooling_bytes
 
-    def credit(self, freed_bytes: int) -> None:
+    def credit(self, freed_bytes: int, demoted_bytes: int = 0) -> None:
+        """What was demoted is progress, but it is still in use and so is never offered."""
         self._is_reclaiming = False
         freed_bytes = max(freed_bytes, 0)
         now_seconds = self._last.at_seconds if self._last else 0
         # It was freed some time before the next observation, so its cooling starts then.
         self._takings.add(freed_bytes, now_seconds + self.policy.epoch_seconds)
         if self._round:
-            self._round.freed_bytes += freed_bytes
+            self._round.moved_bytes += freed_bytes + demoted_bytes
             self._round.ended_seconds = now_seconds + self.policy.epoch_seconds
-            if not freed_bytes:
+            if not freed_bytes + demoted_bytes:
                 self._round.wanted_bytes = 0
 
     def step(self, seen: Observation) -> Decision:
@@ -146,8 +150,10 @@ class Harvester:
             return Decision(self.phase, reason="watching")
         if seen.at_seconds <= self._last.at_seconds:
             return Decision(self.phase, reason=self._reason)
+        # A promotion undoes nothing that was freed.
+        refaulted_bytes = max(seen.refaulted_bytes - self._last.refaulted_bytes, 0)
         epoch, self._last = _between(self._last, seen), seen
-        from_cold_bytes = self._takings.give_back(epoch.refaulted_bytes)
+        from_cold_bytes = self._takings.give_back(refaulted_bytes)
         self._takings.cap(max(self._peak_bytes - seen.usage_bytes, seen.swapped_bytes))
         if self._round:
             self._round.refaulted_bytes += epoch.refaulted_bytes
@@ -172,10 +178,10 @@ class Harvester:
         return max(harms, key=lambda harm: harm.is_severe) if harms else None
 
     def _has_taken_hot_pages(self, epoch: Epoch) -> bool:
-        if self.policy.rule == "p99" or not (self._round and self._round.freed_bytes):
+        if self.policy.rule == "p99" or not (self._round and self._round.moved_bytes):
             return False
         is_soon = epoch.at_seconds - self._round.ended_seconds <= _soon_seconds(self.policy)
-        return is_soon and 2 * self._round.refaulted_bytes > self._round.freed_bytes
+        return is_soon and 2 * self._round.refaulted_bytes > self._round.moved_bytes
 
     def _back_off(self, harm: Harm, epoch: Epoch, from_cold_bytes: int) -> Decision:
         policy = self.policy
@@ -280,9 +286,9 @@ class Harvester:
             self._resize_round(self._round_bytes / 2)
             return 0 if stall_share > policy.threshold else self._round_bytes
         self._hold_coolings //= 2
-        is_cold = 4 * last_round.refaulted_bytes < last_round.freed_bytes
+        is_cold = 4 * last_round.refaulted_bytes < last_round.moved_bytes
         if is_cold:
-            self._proven_round_bytes = max(self._proven_round_bytes, last_round.freed_bytes)
+            self._proven_round_bytes = max(self._proven_round_bytes, last_round.moved_bytes)
         else:
             largest_bytes = max(self._round_bytes / 2, policy.chunk_bytes)
         if stall_share < policy.threshold / 4:
@@ -320,5 +326,6 @@ def _between(last: Observation, seen: Observation) -> Epoch:
     if seen.stall_seconds is not None and last.stall_seconds is not None:
         stall_seconds = max(seen.stall_seconds - last.stall_seconds, 0)
     refaulted_bytes = max(seen.refaulted_bytes - last.refaulted_bytes, 0)
+    refaulted_bytes += max(seen.promoted_bytes - last.promoted_bytes, 0)
     seconds = seen.at_seconds - last.at_seconds
     return Epoch(seen.at_seconds, seconds, stall_seconds, refaulted_bytes, seen.metric)

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+from collections.abc import Iterator
 from pathlib import Path
 
 from memtrade_producer.harvest import cgroups
@@ -25,14 +26,17 @@ class Reclaimer:
         self._lowered_file: Path | None = None
         self._lifting = Worker("lift")
 
-    def reclaim(self, cgroup: Cgroup, identity: int, size_bytes: int) -> int:
+    def reclaim(
+        self, cgroup: Cgroup, identity: int, size_bytes: int, most_swap_bytes: int | None = None
+    ) -> int:
         """Returns the bytes freed. It blocks for as long as the kernel takes."""
         before_bytes = cgroup.usage_bytes()
         if before_bytes is None or cgroup.identity() != identity:
             return 0
         try:
             if file := cgroup.reclaim_file:
-                cgroups.write_control(file, size_bytes)
+                with self._swapping_at_most(cgroup, most_swap_bytes, size_bytes):
+                    cgroups.write_control(file, size_bytes)
             else:
                 self._squeeze(cgroup, before_bytes - size_bytes)
         except OSError as error:
@@ -44,13 +48,29 @@ class Reclaimer:
         return max(before_bytes - after_bytes, 0)
 
     def _squeeze(self, cgroup: Cgroup, limit_bytes: int) -> None:
-        file = cgroup.limit_file
+        if limit_bytes > 0:
+            with self._lowered(cgroup.limit_file, limit_bytes):
+                pass  # The write itself returns once the kernel has reclaimed.
+
+    def _swapping_at_most(
+        self, cgroup: Cgroup, most_bytes: int | None, size_bytes: int
+    ) -> contextlib.AbstractContextManager[None]:
+        # Near a limit of its own, a service that could not swap would be throttled or killed.
+        if most_bytes is None or (file := cgroup.swap_limit(size_bytes)) is None:
+            return contextlib.nullcontext()
+        swapped_bytes = read_number(cgroup.path / "memory.swap.current") or 0
+        return self._lowered(file, swapped_bytes + most_bytes)
+
+    @contextlib.contextmanager
+    def _lowered(self, file: Path, limit_bytes: int) -> Iterator[None]:
         standing_bytes = read_number(file)
-        if limit_bytes <= 0 or (standing_bytes is not None and standing_bytes <= limit_bytes):
+        if standing_bytes is not None and standing_bytes <= limit_bytes:
+            yield
             return
         self._lowered_file = file
         try:
             self._journal.set_limit(file, limit_bytes)
+            yield
         finally:
             self._journal.lift_limit(file)
             self._lowered_file = None

@@ -21,6 +21,7 @@ class ServiceStatus(BaseModel):
     usage_bytes: int
     taken_bytes: int = Field(description="Measured as freed, less what has come back.")
     offered_bytes: int = Field(description="The part of that which has stayed cold.")
+    slow_bytes: int = Field(default=0, description="On slow NUMA nodes, and so still in use.")
     refaulted_bytes: int
     watched_seconds: float
     stall_seconds: float | None = Field(description="From any cause. None if it cannot be read.")
@@ -36,9 +37,10 @@ class ServiceStatus(BaseModel):
 
     @property
     def summary(self) -> str:
+        slow = f"on slow nodes {format_size(self.slow_bytes)}, " if self.slow_bytes else ""
         return (
             f"taken {format_size(self.taken_bytes)}, offered {format_size(self.offered_bytes)}, "
-            f"stall {self.stall_text}, back-offs {self.backoffs}"
+            f"{slow}stall {self.stall_text}, back-offs {self.backoffs}"
         )
 
 

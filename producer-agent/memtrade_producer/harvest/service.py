@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from memtrade_producer.harvest.cgroups import Cgroup, Reading, open_cgroup
+from memtrade_producer.harvest.demotion import Demotions, SlowTier
 from memtrade_producer.harvest.machine import Decision, Harvester, HarvestPolicy, Observation
 from memtrade_producer.harvest.metrics import STALE_EPOCHS, Metric
 from memtrade_producer.harvest.reclaim import Reclaimer
@@ -19,6 +20,7 @@ NO_SWAP = "it cannot swap, so only its file cache can be taken; see `memtrade pr
 HUNG_RECLAIM_SECONDS = 30
 HUNG_RECLAIM = f"a reclaim has not returned in {HUNG_RECLAIM_SECONDS} s; check the swap device"
 NO_PRESSURE = "its stall time cannot be read; boot with psi=1"
+NO_PROMOTION = "the kernel demotes pages but never promotes them; run `memtrade tiering on`"
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Surroundings:
     swap_free_bytes: int
     pressure: Pressure
     prefetch: Callable[[int], object] | None
+    slow_tier: SlowTier | None = None
 
 
 @dataclass
@@ -62,6 +65,8 @@ class Service:
         self.target = target
         self.status: ServiceStatus
         self.withheld_bytes = 0
+        self.withheld_fast_bytes = 0
+        """The same for a fast NUMA node, where it is demotion that frees memory."""
         self.swapped_bytes = 0
         self._policy, self._metric, self._reclaimer = policy, metric, reclaimer
         self._report = report
@@ -76,6 +81,7 @@ class Service:
         self._identity = identity
         self._machine = Harvester(self._policy)
         self._stalls = StallClock()
+        self._demotions = Demotions()
         self._decision = Decision("cool", reason="watching" if identity else "not running")
         self._seen: Observation | None = None
         self._asked_at_seconds, self._asked_inactive_bytes = 0.0, 0
@@ -97,12 +103,16 @@ class Service:
                 # An earlier run may have swapped it out a moment ago.
                 self._corrections.append((cooled_at_seconds, reading.swapped_bytes))
                 self._tell("started", f"watching {format_size(reading.usage_bytes)}")
+        if cgroup and reading:
+            self._follow_demotions(cgroup, around)
         if outcome is not None and self._asked_bytes:
             if reading and isinstance(outcome, int):
                 # Inactive cache counted as spare before, so withholding it would lower the supply.
                 was_spare_bytes = max(self._asked_inactive_bytes - reading.inactive_file_bytes, 0)
                 self._corrections.append((cooled_at_seconds, -min(was_spare_bytes, outcome)))
-            self._credit(outcome)
+            self._credit(
+                outcome, self._demotions.end_reclaim(reading, around.at_seconds) if reading else 0
+            )
         while self._corrections and self._corrections[0][0] < around.at_seconds:
             self._corrections.popleft()
         self._warn("absent", None if reading else f"waiting for a cgroup at {self.target.path}")
@@ -113,15 +123,24 @@ class Service:
             self._act(cgroup, reading, around)
         self._publish()
 
-    def _credit(self, outcome: int | Exception) -> None:
+    def _follow_demotions(self, cgroup: Cgroup, around: Surroundings) -> None:
+        tier, at_seconds = around.slow_tier, around.at_seconds
+        self._demotions.observe(tier, cgroup.placement(tier.nodes) if tier else None, at_seconds)
+        is_harmed = self._decision.phase in ("recover", "prefetch")
+        self._demotions.cool(at_seconds, self._policy.cooling_seconds, is_harmed=is_harmed)
+        self._warn("promotion", NO_PROMOTION if tier and not tier.is_promoting else None)
+
+    def _credit(self, outcome: int | Exception, demoted_bytes: int = 0) -> None:
         asked_bytes, self._asked_bytes = self._asked_bytes, 0
         if isinstance(outcome, Exception):
             self._machine.credit(0)
             self._warn("reclaim", f"cannot reclaim ({outcome}); see `memtrade producer doctor`")
             return
-        self._machine.credit(outcome)
+        self._machine.credit(outcome, demoted_bytes)
         self._warn("reclaim", None)
         message = f"freed {format_size(outcome)} of the {format_size(asked_bytes)} asked for"
+        if demoted_bytes:
+            message += f", and demoted {format_size(demoted_bytes)}"
         self._tell("reclaimed", message, outcome)
 
     def _observe(self, reading: Reading, around: Surroundings) -> Observation:
@@ -132,18 +151,20 @@ class Service:
         seen = Observation(
             at_seconds=around.at_seconds,
             usage_bytes=reading.usage_bytes,
-            reclaimable_bytes=reading.reclaimable_bytes(around.swap_free_bytes),
+            reclaimable_bytes=self._demotions.reclaimable_bytes(reading, around.swap_free_bytes),
             stall_seconds=stall_seconds,
             refaulted_bytes=reading.refaulted_bytes,
             metric=self._metric.score() if self._metric else None,
             swapped_bytes=reading.swapped_bytes,
+            promoted_bytes=self._demotions.promoted_bytes,
         )
         if self._seen:
             self._evidence.add(self._seen, seen)
         self._seen, self.swapped_bytes = seen, reading.swapped_bytes
         self._epochs += 1
         can_swap = min(around.swap_free_bytes, reading.swap_room_bytes) > 0
-        self._warn("swap", None if can_swap or not reading.anonymous_bytes else NO_SWAP)
+        if not self._asked_bytes:  # A reclaim may itself be holding swap back.
+            self._warn("swap", None if can_swap or not reading.anonymous_bytes else NO_SWAP)
         self._warn("pressure", NO_PRESSURE if stall_seconds is None else None)
         if self._metric and self._epochs > STALE_EPOCHS:
             missing = f"its metric is missing: {self._metric.error or 'no fresh value'}"
@@ -185,7 +206,10 @@ class Service:
             self._asked_bytes, self._asked_at_seconds = size_bytes, around.at_seconds
             self._asked_inactive_bytes = reading.inactive_file_bytes
             self._publish()
-            self._reclaiming.start(lambda: reclaimer.reclaim(cgroup, reading.identity, size_bytes))
+            most_swap_bytes = self._demotions.begin_reclaim(reading, size_bytes)
+            self._reclaiming.start(
+                lambda: reclaimer.reclaim(cgroup, reading.identity, size_bytes, most_swap_bytes)
+            )
         if reclaimer and prefetch and decision.prefetch_bytes and self._prefetching.is_idle:
 
             def job() -> int:
@@ -228,6 +252,9 @@ class Service:
         self.withheld_bytes = max(corrected_bytes, 0) + max(
             self._asked_bytes - self._asked_inactive_bytes, 0
         )
+        demoted_bytes = self._demotions.cooling_bytes + self._asked_bytes
+        is_demoting = self._demotions.is_tracking
+        self.withheld_fast_bytes = demoted_bytes if is_demoting else self.withheld_bytes
         self.status = ServiceStatus(
             name=self.target.name,
             cgroup=str(self.target.path),
@@ -236,6 +263,7 @@ class Service:
             usage_bytes=self._seen.usage_bytes if self._seen else 0,
             taken_bytes=self._machine.taken_bytes,
             offered_bytes=self._machine.offered_bytes,
+            slow_bytes=self._demotions.slow_bytes,
             metric=self._metric.value() if self._metric else None,
             **vars(self._evidence),
         )

@@ -21,12 +21,15 @@ pub struct Watch {
     pub pools: Vec<Pool>,
 }
 
-/// Something that can run out of memory: the machine, or a cgroup that we are inside.
+/// Something that can run out of memory: the machine, a cgroup that we are in, or our node.
 #[derive(Deserialize)]
 pub struct Pool {
     kind: PoolKind,
-    /// `/proc`, or the cgroup's directory.
+    /// `/proc`, or the cgroup's or node's directory.
     path: PathBuf,
+    /// What the kernel keeps free on a node.
+    #[serde(default)]
+    reserved_bytes: u64,
     #[serde(skip)]
     stall_sample: Option<StallSample>,
 }
@@ -37,6 +40,7 @@ enum PoolKind {
     Machine,
     CgroupV1,
     CgroupV2,
+    Node,
 }
 
 #[derive(Clone, Copy)]
@@ -100,6 +104,7 @@ impl Pool {
                     available_bytes: bytes("MemAvailable:").or(bytes("MemFree:"))?,
                 });
             }
+            PoolKind::Node => return self.node_level(),
             PoolKind::CgroupV1 => {
                 let stat = text(&self.path, "memory.stat").unwrap_or_default();
                 let inherited = counter(&stat, "hierarchical_memory_limit");
@@ -123,6 +128,22 @@ impl Pool {
         })
     }
 
+    fn node_level(&self) -> Option<Level> {
+        let meminfo = text(&self.path, "meminfo")?;
+        // Each line begins with `Node` and its number.
+        let bytes = |name| {
+            let found = meminfo.lines().find_map(|line| counter(line.splitn(3, ' ').nth(2)?, name));
+            found.map(|kib| kib << 10)
+        };
+        let free_bytes = bytes("MemFree:")?;
+        let cache_bytes = bytes("Active(file):")? + bytes("Inactive(file):")?;
+        Some(Level {
+            capacity_bytes: bytes("MemTotal:")?,
+            unused_bytes: free_bytes.saturating_sub(self.reserved_bytes),
+            available_bytes: (free_bytes + cache_bytes).saturating_sub(self.reserved_bytes),
+        })
+    }
+
     /// True at most once a window. Without pressure data, available memory decides alone.
     fn is_stalling(&mut self, resident_bytes: u64, now: Instant) -> bool {
         if self.stall_sample.is_some_and(|sample| now < sample.at + STALL_WINDOW) {
@@ -142,6 +163,7 @@ impl Pool {
     fn stall_total_us(&self) -> Option<u64> {
         let pressure = match self.kind {
             PoolKind::Machine => text(&self.path, "pressure/memory")?,
+            PoolKind::Node => return None,
             _ => text(&self.path, "memory.pressure")?,
         };
         let some = pressure.lines().find(|line| line.starts_with("some"))?;
