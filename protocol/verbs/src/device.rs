@@ -1,0 +1,183 @@
+//! Finding and opening the port that a fabric names.
+
+use std::ffi::CStr;
+use std::io;
+use std::sync::{Arc, Mutex};
+
+use memtrade_tier::Fabric;
+
+use crate::abi::{self, DeviceAttr, GidEntry, PortAttr};
+use crate::handle::{Handle, failure};
+use crate::library::Library;
+use crate::path::{Gid, Mtu, choose_gid};
+
+const MOST_GIDS: usize = 1024;
+
+/// A fabric's port, which is found anew if it goes down or its driver is reloaded.
+pub struct Adapter {
+    fabric: Fabric,
+    port: Mutex<Arc<Port>>,
+}
+
+impl Adapter {
+    pub fn open(fabric: &Fabric) -> io::Result<Self> {
+        Ok(Self { fabric: fabric.clone(), port: Port::find(fabric)?.into() })
+    }
+
+    pub fn port(&self) -> io::Result<Arc<Port>> {
+        let mut port = self.port.lock().unwrap();
+        if port.device.context.is_inherited() || port.attributes().is_err() {
+            *port = Port::find(&self.fabric)?;
+        }
+        Ok(port.clone())
+    }
+}
+
+pub struct Device {
+    pub library: &'static Library,
+    pub context: Handle<abi::Context>,
+    pub attributes: DeviceAttr,
+    name: String,
+}
+
+impl Device {
+    /// Every device that has reliable connections without a connection manager, or only `wanted`.
+    fn open_all(wanted: Option<&str>) -> io::Result<Vec<io::Result<Self>>> {
+        let (library, mut count) = (Library::get()?, 0);
+        // SAFETY: `count` is valid for the write.
+        let list = unsafe { (library.ibv_get_device_list)(&mut count) };
+        if list.is_null() {
+            return Ok(Vec::new());
+        }
+        let open = |index| {
+            // SAFETY: the list has `count` devices, each with a name, until it is freed.
+            unsafe {
+                let device = *list.add(index);
+                let name = CStr::from_ptr((library.ibv_get_device_name)(device)).to_string_lossy();
+                wanted.is_none_or(|it| it == name).then(|| Self::open(library, device, name.into()))
+            }
+        };
+        let devices = (0..count as usize).filter_map(open).collect();
+        // SAFETY: the list is not used again, and open devices outlive it.
+        unsafe { (library.ibv_free_device_list)(list) };
+        Ok(devices)
+    }
+
+    /// # Safety
+    /// The device must be from a list that has not been freed.
+    unsafe fn open(
+        library: &'static Library,
+        device: *mut abi::Device,
+        name: String,
+    ) -> io::Result<Self> {
+        // SAFETY: the caller vouches for the device.
+        if unsafe { (*device).transport_type } != abi::TRANSPORT_IB {
+            let trouble = format!("{name} is neither InfiniBand nor RoCE; use another, or TCP");
+            return Err(io::Error::other(trouble));
+        }
+        let deed = format!("open {name}");
+        // SAFETY: as above, and the context is new.
+        let context = unsafe {
+            Handle::adopt((library.ibv_open_device)(device), library.ibv_close_device, &deed)?
+        };
+        let mut attributes = DeviceAttr::default();
+        // SAFETY: the context is open, and `attributes` is valid for the write.
+        match unsafe { (library.ibv_query_device)(context.as_ptr(), &mut attributes) } {
+            0 => Ok(Self { library, context, attributes, name }),
+            _ => Err(failure(&deed)),
+        }
+    }
+
+    pub fn calls(&self) -> &abi::Context {
+        // SAFETY: the context is open, and the part of it that is declared never changes.
+        unsafe { &*self.context.as_ptr() }
+    }
+}
+
+pub struct Port {
+    pub device: Arc<Device>,
+    pub number: u8,
+    wanted_gid_index: Option<u16>,
+    wanted_mtu: Option<Mtu>,
+}
+
+/// How a port is reached at present.
+pub struct Path {
+    pub gid_index: u8,
+    pub gid: Gid,
+    pub needs_global_route: bool,
+    pub lid: u16,
+    pub mtu: Mtu,
+}
+
+impl Port {
+    /// The first that fits the fabric's settings, is active and has an address.
+    fn find(fabric: &Fabric) -> io::Result<Arc<Self>> {
+        let wanted_mtu = fabric.mtu.map(Mtu::try_from).transpose()?;
+        let mut troubles = Vec::new();
+        for device in Device::open_all(fabric.device.as_deref())? {
+            let Ok(device) = device.map(Arc::new).map_err(|it| troubles.push(it)) else { continue };
+            let all = 1..=device.attributes.phys_port_cnt;
+            for number in fabric.port.map_or(all, |wanted| wanted..=wanted) {
+                let device = device.clone();
+                let port = Self { device, number, wanted_gid_index: fabric.gid_index, wanted_mtu };
+                match port.path(None) {
+                    Ok(_) => return Ok(Arc::new(port)),
+                    Err(trouble) => troubles.push(trouble),
+                }
+            }
+        }
+        Err(troubles.into_iter().next().unwrap_or_else(|| {
+            let name = fabric.device.as_ref().map(|it| format!(" {it}")).unwrap_or_default();
+            io::Error::other(format!(
+                "there is no RDMA device{name}; `ibv_devices` lists those that have a driver, \
+                 and a container needs /dev/infiniband"
+            ))
+        }))
+    }
+
+    /// Asked for each connection, because addresses come and go.
+    pub fn path(&self, peer: Option<&Gid>) -> io::Result<Path> {
+        let attributes = self.attributes()?;
+        let (gid_index, gid) = choose_gid(&self.gids()?, self.wanted_gid_index, peer)
+            .map_err(|trouble| self.trouble(&trouble))?;
+        Ok(Path {
+            gid_index,
+            gid,
+            needs_global_route: attributes.flags & abi::PORT_NEEDS_GLOBAL_ROUTE != 0,
+            lid: attributes.lid,
+            mtu: Mtu::choose(attributes.active_mtu, self.wanted_mtu),
+        })
+    }
+
+    fn attributes(&self) -> io::Result<PortAttr> {
+        let (query, mut attributes) = (self.device.library.ibv_query_port, PortAttr::default());
+        // SAFETY: the context is open, and `attributes` is valid for the write.
+        if unsafe { query(self.device.context.as_ptr(), self.number, &mut attributes) } != 0 {
+            return Err(self.trouble("does not exist; `rdma link` lists the ports"));
+        }
+        if attributes.state != abi::PORT_ACTIVE {
+            return Err(self.trouble("is not active; bring it up, or pick one from `rdma link`"));
+        }
+        Ok(attributes)
+    }
+
+    fn gids(&self) -> io::Result<Vec<GidEntry>> {
+        let mut table = vec![GidEntry::default(); MOST_GIDS];
+        let (query, context) = (self.device.library._ibv_query_gid_table, &self.device.context);
+        // SAFETY: the context is open, and the table has as many entries of that size.
+        let count = unsafe {
+            query(context.as_ptr(), table.as_mut_ptr(), MOST_GIDS, 0, size_of::<GidEntry>())
+        };
+        table.truncate(usize::try_from(count).map_err(|_| {
+            let cause = io::Error::from_raw_os_error(-count as i32);
+            self.trouble(&format!("does not list its GIDs: {cause}; try `ibv_devinfo -v`"))
+        })?);
+        table.retain(|entry| entry.port_num == u32::from(self.number));
+        Ok(table)
+    }
+
+    fn trouble(&self, what: &str) -> io::Error {
+        io::Error::other(format!("port {} of {} {what}", self.number, self.device.name))
+    }
+}

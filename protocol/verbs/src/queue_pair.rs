@@ -1,0 +1,182 @@
+//! One end of a reliable connection.
+
+use std::io;
+use std::ptr;
+use std::sync::Arc;
+
+use memtrade_wire::handshake::random_bytes;
+
+use crate::abi::{self, AhAttr, GlobalRoute, QpAttr, QpCap, QpInitAttr, set};
+use crate::completions::Completions;
+use crate::device::Path;
+use crate::handle::Handle;
+use crate::memory::Domain;
+use crate::messages::{Endpoint, MOST_NUMBER};
+use crate::path::{Gid, GidKind};
+
+/// A packet is sent again after 4.096 µs times two to this power, which is 67 ms.
+const ACK_TIMEOUT: u8 = 14;
+const MOST_RETRIES: u8 = 7;
+const MOST_READ_DEPTH: i32 = 16;
+const HOP_LIMIT: u8 = 64;
+
+#[derive(Clone, Copy)]
+enum Role {
+    Requester,
+    Responder,
+}
+
+/// Once it is dropped, the device neither sends nor accepts anything for it.
+pub struct QueuePair {
+    handle: Handle<abi::Qp>,
+    pub completions: Completions,
+    pub endpoint: Endpoint,
+    role: Role,
+    gid_index: u8,
+    domain: Arc<Domain>,
+}
+
+impl QueuePair {
+    /// Reads and writes its peer's memory, and lets the peer do neither.
+    pub fn requester(domain: &Arc<Domain>, depth: usize) -> io::Result<Self> {
+        let path = domain.port.path(None)?;
+        // After a failure every request completes, whether or not it asked to.
+        let completions = Completions::awaitable(&domain.port.device, depth)?;
+        Self::new(domain, Role::Requester, &path, completions, depth)
+    }
+
+    /// Lets its peer use the keys of the domain.
+    pub fn responder(domain: &Arc<Domain>, peer: &Gid) -> io::Result<Self> {
+        let path = domain.port.path(Some(peer))?;
+        Self::new(domain, Role::Responder, &path, Completions::unused(&domain.port.device)?, 1)
+    }
+
+    fn new(
+        domain: &Arc<Domain>,
+        role: Role,
+        path: &Path,
+        completions: Completions,
+        depth: usize,
+    ) -> io::Result<Self> {
+        let device = &domain.port.device;
+        let mut wanted = QpInitAttr {
+            qp_context: 0,
+            send_cq: completions.queue.as_ptr(),
+            recv_cq: completions.queue.as_ptr(),
+            srq: 0,
+            // Nothing is ever received, but some drivers refuse an empty queue.
+            cap: QpCap {
+                max_send_wr: depth as u32,
+                max_recv_wr: 1,
+                max_send_sge: 1,
+                max_recv_sge: 1,
+                max_inline_data: 0,
+            },
+            qp_type: abi::RELIABLE_CONNECTION,
+            sq_sig_all: 0,
+        };
+        // SAFETY: the domain and the completion queue outlive the pair, which is new.
+        let handle = unsafe {
+            let pair = (device.library.ibv_create_qp)(domain.handle.as_ptr(), &mut wanted);
+            Handle::adopt(pair, device.library.ibv_destroy_qp, "make a queue pair")?
+        };
+        let read_depth = match role {
+            Role::Requester => device.attributes.max_qp_init_rd_atom,
+            Role::Responder => device.attributes.max_qp_rd_atom,
+        };
+        let endpoint = Endpoint {
+            gid: path.gid,
+            lid: path.lid,
+            needs_global_route: path.needs_global_route,
+            mtu: path.mtu,
+            // SAFETY: the pair is alive.
+            queue_pair: unsafe { (*handle.as_ptr()).qp_num },
+            first_packet: u32::from_le_bytes(random_bytes()) & MOST_NUMBER,
+            read_depth: read_depth.clamp(1, MOST_READ_DEPTH) as u8,
+        };
+        let (gid_index, domain) = (path.gid_index, domain.clone());
+        Ok(Self { handle, completions, endpoint, role, gid_index, domain })
+    }
+
+    pub fn connect(&self, peer: &Endpoint) -> io::Result<()> {
+        let own = &self.endpoint;
+        let read_depth = own.read_depth.min(peer.read_depth);
+        let (qp_access_flags, max_rd_atomic, max_dest_rd_atomic) = match self.role {
+            Role::Requester => (0, read_depth, 1),
+            Role::Responder => (abi::ACCESS_REMOTE_READ | abi::ACCESS_REMOTE_WRITE, 1, read_depth),
+        };
+        let mut attributes = QpAttr {
+            port_num: self.domain.port.number,
+            qp_access_flags,
+            ah_attr: self.address_of(peer),
+            path_mtu: own.mtu.min(peer.mtu).code(),
+            dest_qp_num: peer.queue_pair,
+            rq_psn: peer.first_packet,
+            sq_psn: own.first_packet,
+            max_rd_atomic,
+            max_dest_rd_atomic,
+            timeout: ACK_TIMEOUT,
+            retry_cnt: MOST_RETRIES,
+            ..Default::default()
+        };
+        let whom = set::AH_ATTR | set::PATH_MTU | set::DEST_QP_NUM;
+        let receiving = set::RQ_PSN | set::MAX_DEST_RD_ATOMIC | set::MIN_RNR_TIMER;
+        let retrying = set::TIMEOUT | set::RETRY_CNT | set::RNR_RETRY;
+        for (state, fields) in [
+            (abi::STATE_INIT, set::PORT | set::PKEY_INDEX | set::ACCESS_FLAGS),
+            (abi::STATE_READY_TO_RECEIVE, whom | receiving),
+            (abi::STATE_READY_TO_SEND, retrying | set::SQ_PSN | set::MAX_RD_ATOMIC),
+        ] {
+            attributes.qp_state = state;
+            let modify = self.domain.port.device.library.ibv_modify_qp;
+            // SAFETY: the pair is alive, and the attributes are whole.
+            let code =
+                unsafe { modify(self.handle.as_ptr(), &mut attributes, set::STATE | fields) };
+            if code != 0 {
+                let [from, to] = [own, peer].map(|end| end.gid.address.to_canonical());
+                return Err(io::Error::other(format!(
+                    "cannot connect {from} to {to} over RDMA: {}; set device and gid_index at \
+                     both ends to addresses that reach each other",
+                    io::Error::from_raw_os_error(code)
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    fn address_of(&self, peer: &Endpoint) -> AhAttr {
+        let own = &self.endpoint;
+        let is_global = own.gid.kind != GidKind::Infiniband
+            || own.needs_global_route
+            || peer.needs_global_route;
+        AhAttr {
+            grh: GlobalRoute {
+                dgid: peer.gid.address.octets(),
+                sgid_index: self.gid_index,
+                hop_limit: HOP_LIMIT,
+                ..Default::default()
+            },
+            dlid: peer.lid,
+            is_global: is_global.into(),
+            port_num: self.domain.port.number,
+            ..Default::default()
+        }
+    }
+
+    pub fn is_inherited(&self) -> bool {
+        self.handle.is_inherited()
+    }
+
+    /// Hands a chain of requests to the device, with one ring of its doorbell.
+    ///
+    /// # Safety
+    /// The chain must be valid, and the memory that it names be left alone until it completes.
+    pub unsafe fn post(&mut self, first: *mut abi::SendWr) -> io::Result<()> {
+        let post = self.domain.port.device.calls().post_send;
+        // SAFETY: the pair is alive and of this context, and the caller vouches for the chain.
+        match unsafe { post(self.handle.as_ptr(), first, &mut ptr::null_mut()) } {
+            0 => Ok(()),
+            code => Err(io::Error::from_raw_os_error(code)),
+        }
+    }
+}
