@@ -37,7 +37,7 @@ def _parse_networks(value: Any) -> list[IPv4Network | IPv6Network]:
 
 def _parse_factors(value: Any) -> Any:
     if not isinstance(value, dict):
-        text = re.sub(r"\s*[=:]\s*", "=", str(value).strip("{} "))
+        text = re.sub(r"\s*[=:]\s*", "=", str(value).lower().strip("{} "))
         pairs = [item.partition("=")[::2] for item in _parse_list(re.sub("[\"']", "", text))]
         value = dict(pairs) if len(dict(pairs)) == len(pairs) else {"": ""}
     try:

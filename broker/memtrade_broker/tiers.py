@@ -6,6 +6,7 @@ from typing import NamedTuple
 from memtrade_protocol.models.common import Tier
 
 SPEEDS: dict[Tier, int] = {"tcp": 0, "rdma": 1, "cxl": 2}
+KINDS = ("host", "dax", "ivshmem", "rdma")
 # Whoever maps such a device can reach all of it, so it cannot keep tenants apart.
 _DEVICES = ("dax:", "ivshmem:")
 

@@ -42,9 +42,9 @@ def contents(address):
 def test_a_move_keeps_every_row_as_of_one_instant(
     world, database, other_database, tmp_path, monkeypatch
 ):
-    world.redis_machine(8)
+    world.redis_machine(8, fabrics=[{"id": "host:a1"}, {"id": "dax:pool", "slabs": 4}])
     consumer = world.consumer()
-    world.lease(consumer, 2, name="caf\u00e9 'x'")
+    world.lease(consumer, 2, name="caf\u00e9 'x'", tier="cxl", fabrics=["host:a1"])
     consumer.create_lease(shared_wish(1))
     world.run(300)
     before = contents(database)

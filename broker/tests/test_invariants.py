@@ -13,6 +13,7 @@ from memtrade_protocol.errors import Conflict, InsufficientFunds
 
 STEPS = 120
 MACHINE_SLABS = 6
+FABRICS = [{"id": "host:a1", "slabs": 3}, {"id": "rdma:rack7"}]
 
 
 class Run:
@@ -21,9 +22,10 @@ class Run:
         self.durability = durability
         self.width = parse_durability(durability).width if durability else 1
         self.random = random.Random(seed)
+        self.tiers = random.Random(seed)
         self.consumers = [world.consumer(funds) for funds in (4_000_003, 10**9)]
         for _ in range(3):
-            world.machine(MACHINE_SLABS)
+            world.machine(MACHINE_SLABS, fabrics=FABRICS)
         self.most_owed_nanousd = 0
 
     def step(self):
@@ -51,6 +53,8 @@ class Run:
             bandwidth_bytes_per_second=self.random.choice([None, 10**8]),
             durability=self.durability,
         )
+        request.fabrics = [fabric["id"] for fabric in FABRICS]
+        request.tier = self.tiers.choice([None, None, None, "tcp", "rdma", "cxl"])
         self.consumer.create_lease(request)
 
     def wait(self):
@@ -68,6 +72,7 @@ class Run:
 
     def beat(self):
         self.machine.slabs = self.random.choice([2, MACHINE_SLABS, MACHINE_SLABS])
+        self.machine.load["fabrics"] = self.tiers.sample(FABRICS, self.tiers.randint(0, 2))
         self.machine.send(self.machine.serving()[self.random.randint(0, 1) :])
 
     def revoke(self):
@@ -113,7 +118,8 @@ class Run:
         ("sqlite", 4, "replicas:2"),
     ],
 )
-def test_money_and_slabs_add_up_after_every_step(world, seed, durability):
+def test_money_and_slabs_add_up_after_every_step(open_world, seed, durability):
+    world = open_world(tier_factors="rdma=1.37")
     run = Run(world, seed, durability)
     shown = {}
     for _ in range(STEPS):
@@ -125,6 +131,7 @@ def test_money_and_slabs_add_up_after_every_step(world, seed, durability):
         for lease in leases:
             countdowns = {"expires_in_seconds": True, "grants": {"__all__": {"revocations"}}}
             view = lease.model_dump(exclude=countdowns)
+            assert all(it.slabs <= 3 for it in lease.grants if it.tier == "cxl")
             assert shown.setdefault((lease.id, lease.version), view) == view
     for lease in leases:
         world.operator.release_lease(lease.id)

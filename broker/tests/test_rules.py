@@ -27,7 +27,7 @@ def test_the_rules_import_without_a_database_or_a_web_framework():
     subprocess.run([sys.executable, "-c", f"{imports}; {check}"], check=True, timeout=120)
 
 
-@pytest.mark.parametrize("quality", Offer._fields[1:-2])
+@pytest.mark.parametrize("quality", Offer._fields[1:7])
 def test_each_quality_lowers_the_cost(quality):
     factor = 0.5 if quality == "latency_ms" else 2
     assert cost(OFFER._replace(**{quality: getattr(OFFER, quality) * factor})) < cost(OFFER)

@@ -16,6 +16,7 @@ from memtrade_broker.market import Market
 from memtrade_broker.pricing.policy import FixedPrice
 from memtrade_broker.pricing.pricer import Pricer
 from memtrade_broker.settings import BrokerSettings
+from memtrade_broker.tiers import tier_of
 from memtrade_broker.upkeep import Upkeep
 from memtrade_protocol import models
 from memtrade_protocol.client import BrokerClient
@@ -212,6 +213,7 @@ def audit(market):
         )
         _audit_money(entries, accounts, leases)
         _audit_slabs(leases, producers)
+        _audit_fabrics(leases, producers, tx.session.scalars(select(tables.FabricMemberRow)))
 
 
 def _audit_money(entries, accounts, leases):
@@ -256,3 +258,15 @@ def _audit_slabs(leases, producers):
         assert producer.reserved_bandwidth == bandwidth[producer.id] <= producer.bandwidth
         assert producer.free_slabs <= max(producer.lendable_slabs - producer.leased_slabs, 0)
         assert producer.state in ("active", "draining") or not producer.leased_slabs
+
+
+def _audit_fabrics(leases, producers, members):
+    offered = {(it.id, it.zone, fabric) for it in producers for fabric in it.fabrics}
+    assert {(it.producer_id, it.zone, it.fabric) for it in members} == offered
+    owners = {producer.id: producer.account_id for producer in producers}
+    for lease in leases:
+        for grant in lease.grants:
+            assert grant.fabric in [None, *lease.fabrics]
+            assert lease.tier in (None, tier_of(grant.fabric))
+            if (grant.fabric or "").startswith(("dax", "ivshmem")):
+                assert owners[grant.producer_id] == lease.account_id

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable
 from enum import StrEnum
-from typing import Annotated, Any, TypeVar
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, cast
 
 import typer
 
 from memtrade_cli.amounts import format_chance, format_slabs
-from memtrade_protocol import models, units
+from memtrade_protocol import fabrics, models, units
 from memtrade_protocol.durability import parse_durability
 from memtrade_protocol.errors import InvalidInput
+from memtrade_protocol.models import common
 from memtrade_protocol.models.common import MAX_SLABS, MAX_TERM_SECONDS
+from memtrade_protocol.settings import Settings
 
 Value = TypeVar("Value")
 
@@ -21,6 +24,17 @@ WEIGHT_NAMES = ", ".join(models.Weights.model_fields)
 class Kind(StrEnum):
     slabs = "slabs"
     redis = "redis"
+
+
+class Tier(StrEnum):
+    auto = "auto"
+    tcp = "tcp"
+    rdma = "rdma"
+    cxl = "cxl"
+
+    @property
+    def named(self) -> common.Tier | None:
+        return None if self is Tier.auto else cast(common.Tier, self.value)
 
 
 def _option(metavar: str, help_text: str, *names: str) -> Any:
@@ -35,6 +49,13 @@ KindOption = Annotated[
     Kind,
     typer.Option(
         case_sensitive=False, help="Plain memory for the SDK, or a Redis server on each producer."
+    ),
+]
+TierOption = Annotated[
+    Tier,
+    typer.Option(
+        case_sensitive=False,
+        help="auto prefers a fast tier at the price of tcp. MEMTRADE_FABRICS lists this machine's.",
     ),
 ]
 MinSizeOption = Annotated[str | None, _option("SIZE", "Accept this little. Default: all of it.")]
@@ -118,6 +139,12 @@ def parse_weights(pairs: list[str]) -> models.Weights:
             raise InvalidInput(f"{pair!r} is not a weight; write NAME=N with one of {WEIGHT_NAMES}")
         weights[name] = number.strip()
     return models.Weights.model_validate(weights)
+
+
+def tier_fields(tier: Tier, config: Path | None) -> dict[str, Any]:
+    """The fields of a request that is made for this machine."""
+    found = fabrics.consumer_fabrics(Settings.load(config).fabrics, None)
+    return {"tier": tier.named, "fabrics": fabrics.ids(found)}
 
 
 def lease_request(

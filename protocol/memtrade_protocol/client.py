@@ -10,6 +10,7 @@ from memtrade_protocol import models
 from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.http import DEFAULT_TIMEOUT_SECONDS, BrokerHttp
 from memtrade_protocol.models.audit import AuditEntry
+from memtrade_protocol.models.common import Tier
 from memtrade_protocol.models.reports import Order
 from memtrade_protocol.settings import Settings
 
@@ -185,8 +186,10 @@ class BrokerClient:
 
     # Prices
 
-    def price(self, zone: str | None = None, kind: models.Kind | None = None) -> models.Price:
-        return self._call("GET", "/price", models.Price, zone=zone, kind=kind)
+    def price(
+        self, zone: str | None = None, kind: models.Kind | None = None, tier: Tier | None = None
+    ) -> models.Price:
+        return self._call("GET", "/price", models.Price, zone=zone, kind=kind, tier=tier)
 
     def price_history(self, zone: str | None = None) -> Iterator[models.PricePoint]:
         return self._list("/price/history", models.Page[models.PricePoint], zone=zone)

@@ -228,8 +228,7 @@ def report(tx: Transaction, lease: LeaseRow, request: models.LeaseReport) -> Non
     for grant in list(lease.grants):
         if measured := latencies.get(grant.id):
             _record_latency(tx, lease.account_id, grant, measured.round_trip_ms)
-            if measured.tier in ("tcp", tiers.tier_of(grant.fabric)):
-                grant.tier_in_use = measured.tier
+            _record_tier(tx, lease, grant, measured.tier)
         if grant.id in failures:
             grants.end(tx, lease, grant, failures[grant.id], tx.now_us)
     if tx.changed:
@@ -303,6 +302,13 @@ def _dispensable(lease: LeaseRow, slabs: list[Slab]) -> Iterator[tuple[Slab, tup
     for place, slab in enumerate(slabs):
         is_unused = not slab.acknowledged
         yield slab, (is_unused, -len(slabs)) if empties_grants else (place > 0, is_unused, place)
+
+
+def _record_tier(tx: Transaction, lease: LeaseRow, grant: GrantRow, tier: Tier) -> None:
+    """One that the grant does not have cannot be in use, and is ignored."""
+    if tier != grant.tier_in_use and tier in ("tcp", tiers.tier_of(grant.fabric)):
+        grant.tier_in_use = tier
+        tx.touch(lease)
 
 
 def _record_latency(tx: Transaction, account_id: str, grant: GrantRow, sample_ms: float) -> None:

@@ -7,16 +7,26 @@ from typing import get_args
 from prometheus_client.core import GaugeMetricFamily
 from sqlalchemy import func, select
 
+from memtrade_broker import tiers
 from memtrade_broker.clock import SECOND_US
 from memtrade_broker.market import Transaction
 from memtrade_broker.metrics.ledger_check import LedgerCheck
-from memtrade_broker.tables import LeaseRow, MarketRow, ProducerRow, ZoneRow
+from memtrade_broker.pricing.service import price_of
+from memtrade_broker.tables import (
+    FabricMemberRow,
+    GrantRow,
+    LeaseRow,
+    MarketRow,
+    ProducerRow,
+    ZoneRow,
+)
 from memtrade_protocol.models import ProducerState
 from memtrade_protocol.units import NANOUSD_PER_USD
 
 # Producers can make up zones, unless the operator lists them.
 MAX_ZONES = 100
 OTHER_ZONES = "(other)"
+UNREPORTED = "unreported"
 
 Gauges = Iterator[GaugeMetricFamily]
 
@@ -36,7 +46,14 @@ def _gauges(
 
 def read(tx: Transaction, ledger: LedgerCheck) -> list[GaugeMetricFamily]:
     zones, supply = _supply(tx)
-    return [*supply, *_prices(tx, zones), *_leases(tx), *_upkeep(tx), *_ledger(tx, ledger)]
+    return [
+        *supply,
+        *_prices(tx, zones),
+        *_leases(tx),
+        *_tiers(tx),
+        *_upkeep(tx),
+        *_ledger(tx, ledger),
+    ]
 
 
 def _supply(tx: Transaction) -> tuple[set[str], list[GaugeMetricFamily]]:
@@ -82,12 +99,19 @@ def _prices(tx: Transaction, zones: set[str]) -> Gauges:
     ages = {row.zone: _seconds_since(tx, row.spot_us) for row in rows if row.spot_us}
     failures = {row.zone: float(row.spot_error is not None) for row in rows}
     for name, meaning, values in (
-        ("price_usd_per_gib_hour", "The price of a term that starts now.", prices),
+        ("price_usd_per_gib_hour", "The zone's price, before a tier's factor.", prices),
         ("spot_usd_per_gib_hour", "The last good spot price.", spots),
         ("spot_age_seconds", "Since the spot feed last gave a price.", ages),
         ("spot_failing", "1 if the spot feed's last answer was an error.", failures),
     ):
         yield _gauges(name, meaning, ["zone"], {(zone,): it for zone, it in values.items()})
+    by_tier: dict[tuple[str, ...], float] = {
+        (row.zone, tier): price_of(tx, row, tier) / NANOUSD_PER_USD
+        for row in rows
+        for tier in tiers.SPEEDS
+    }
+    meaning = "The price for a lease that names the tier."
+    yield _gauges("tier_price_usd_per_gib_hour", meaning, ["zone", "tier"], by_tier)
 
 
 def _leases(tx: Transaction) -> Gauges:
@@ -103,6 +127,26 @@ def _leases(tx: Transaction) -> Gauges:
     waiting, oldest_us = tx.session.execute(queue).one()
     yield gauge("queued_leases", "Leases that are pending or short of slabs.", waiting)
     yield gauge("queue_wait_seconds", "The longest present wait.", _seconds_since(tx, oldest_us))
+
+
+def _tiers(tx: Transaction) -> Gauges:
+    """By kind of fabric and not by id: producers make those up, and they are private."""
+    members = select(FabricMemberRow.fabric, func.count()).join(ProducerRow)
+    members = members.where(ProducerRow.state == "active").group_by(FabricMemberRow.fabric)
+    offers: dict[tuple[str, ...], int] = {(tiers.tier_of(f"{it}:"), it): 0 for it in tiers.KINDS}
+    for fabric, count in tx.session.execute(members):
+        offers[tiers.tier_of(fabric), fabric.partition(":")[0]] += count
+    meaning = "Fabrics that active producers offer, once for each producer."
+    yield _gauges("fabric_offers", meaning, ["tier", "kind"], offers)
+
+    grants: dict[tuple[str, ...], int] = {
+        (tier, in_use): 0 for tier in tiers.SPEEDS for in_use in (tier, "tcp", UNREPORTED)
+    }
+    groups = (GrantRow.fabric, GrantRow.tier_in_use)
+    for sold, in_use, count in tx.session.execute(select(*groups, func.count()).group_by(*groups)):
+        grants[tiers.tier_of(sold), in_use or UNREPORTED] += count
+    meaning = "Live grants, by the tier sold and the one that the consumer last reported."
+    yield _gauges("grants", meaning, ["tier", "in_use"], grants)
 
 
 def _upkeep(tx: Transaction) -> Gauges:

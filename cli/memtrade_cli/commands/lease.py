@@ -38,6 +38,7 @@ def create(
     duration: options.DurationOption = options.DEFAULT_DURATION,
     name: Annotated[str | None, typer.Option(help="A label for lists and bills.")] = None,
     kind: options.KindOption = options.Kind.slabs,
+    tier: options.TierOption = options.Tier.auto,
     min_size: options.MinSizeOption = None,
     zone: options.ZoneOption = None,
     spread: options.SpreadOption = 1,
@@ -73,6 +74,7 @@ def create(
         max_latency=max_latency,
         bandwidth=bandwidth,
         weight=weight,
+        **options.tier_fields(tier, config),
         auto_renew=auto_renew,
         queue_seconds=parse_duration(queue),
     )
@@ -272,6 +274,12 @@ def _time_left(lease: models.Lease) -> str | None:
     return None if lease.expires_in_seconds is None else format_duration(lease.expires_in_seconds)
 
 
+def _tier(grant: models.Grant) -> Text:
+    if grant.tier_in_use not in (None, grant.tier):
+        return output.cell(f"{grant.tier_in_use}, not {grant.tier}", "yellow")
+    return output.cell(grant.tier_in_use or f"{grant.tier}, unconfirmed")
+
+
 def _print_lease(lease: models.Lease, as_json: bool) -> None:
     if as_json:
         output.print_json(lease)
@@ -283,6 +291,7 @@ def _print_lease(lease: models.Lease, as_json: bool) -> None:
         "Lease": lease.id,
         "Name": lease.name,
         "Kind": lease.kind if lease.durability else _kind(lease),
+        "Tier": lease.tier or "auto",
         "State": _state(lease),
         "Size": _size(lease),
         **options.describe_durability(lease),
@@ -317,3 +326,7 @@ def _print_lease(lease: models.Lease, as_json: bool) -> None:
             ],
             right={"Size", "Being taken back"},
         )
+    if fast := [grant for grant in lease.grants if grant.fabric]:
+        print()
+        rows = [(grant.producer_id, grant.fabric, _tier(grant)) for grant in fast]
+        output.print_table(["Producer", "Fabric", "Tier in use"], rows)

@@ -8,8 +8,9 @@ import typer
 from memtrade_cli import output
 from memtrade_cli.amounts import format_price, format_slabs
 from memtrade_cli.connection import chosen_zone, connect
-from memtrade_cli.lease_options import Kind, KindOption, ZoneOption
+from memtrade_cli.lease_options import Kind, KindOption, Tier, TierOption, ZoneOption
 from memtrade_cli.output import ConfigOption, JsonOption, TokenOption, UrlOption
+from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.models import Price, Quote
 from memtrade_protocol.units import format_usd
 
@@ -20,6 +21,7 @@ app = typer.Typer()
 def price(
     zone: ZoneOption = None,
     kind: KindOption = Kind.slabs,
+    tier: TierOption = Tier.tcp,
     history: Annotated[bool, typer.Option("--history", help="List past prices.")] = False,
     as_json: JsonOption = False,
     url: UrlOption = None,
@@ -28,8 +30,14 @@ def price(
 ) -> None:
     """Show what memory costs now, and how much is for sale."""
     zone = chosen_zone(zone, config)
+    if history and tier not in (Tier.auto, Tier.tcp):
+        raise InvalidInput("the history is the zone's, and not kept by tier; leave out --tier")
     with connect(url, token, config) as broker:
-        found = list(broker.price_history(zone)) if history else broker.price(zone, kind.value)
+        found = (
+            list(broker.price_history(zone))
+            if history
+            else broker.price(zone, kind.value, tier.named)
+        )
     if as_json:
         output.print_json(found)
     elif isinstance(found, list):
@@ -56,6 +64,7 @@ def price(
                 "Commission": f"{found.commission * 100:g}% of the price",
                 "Zone": found.zone,
                 "Kind": found.kind,
+                "Tier": found.tier,
                 "Producers": found.producers,
                 "For sale": format_slabs(found.free_slabs),
                 "Held by floors": format_slabs(found.withheld_slabs),

@@ -12,6 +12,11 @@ from memtrade_cli.output import ConfigOption, JsonOption, TokenOption, UrlOption
 from memtrade_protocol.models import Quote
 from memtrade_protocol.units import format_duration, format_usd
 
+_TIER_NEEDS = (
+    "it needs producers with room on one of this machine's fabrics, the kind slabs, "
+    "and no --bandwidth"
+)
+
 app = typer.Typer()
 
 
@@ -20,6 +25,7 @@ def quote(
     size: options.SizeArgument,
     duration: options.DurationOption = options.DEFAULT_DURATION,
     kind: options.KindOption = options.Kind.slabs,
+    tier: options.TierOption = options.Tier.auto,
     min_size: options.MinSizeOption = None,
     zone: options.ZoneOption = None,
     spread: options.SpreadOption = 1,
@@ -48,6 +54,7 @@ def quote(
         max_latency=max_latency,
         bandwidth=bandwidth,
         weight=weight,
+        **options.tier_fields(tier, config),
     )
     with connect(url, token, config) as broker:
         found = broker.quote(request)
@@ -64,6 +71,8 @@ def _print_quote(found: Quote, cap: int | None) -> None:
         limit += ": it is above --max-price" if is_over_cap else ": producers' floors are higher"
     elif limit == "kind":
         limit += f": too few producers serve {found.kind} leases"
+    elif limit == "tier":
+        limit += f": {_TIER_NEEDS}"
     elif limit == "durability":
         limit += ": too few distinct producers have memory free"
     risk = f"{found.risk * 100:g}% of sold memory revoked early"
@@ -77,6 +86,7 @@ def _print_quote(found: Quote, cap: int | None) -> None:
         {
             "Size": f"{format_slabs(found.slabs)} ({counted(found.slabs, 'slab')})",
             "Kind": found.kind,
+            "Tier": found.tier,
             **options.describe_durability(found),
             "Term": format_duration(found.duration_seconds),
             "Zone": found.zone,

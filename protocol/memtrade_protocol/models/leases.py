@@ -53,7 +53,9 @@ class LeaseCreate(Request):
     name: Name | None = None
     kind: Kind = "slabs"
     tier: Tier | None = Field(
-        None, description="Default: the fastest of `fabrics` that costs no more than `tcp`."
+        None,
+        description="Default: the fastest of `fabrics` that costs no more than `tcp`, at the price "
+        "of `tcp`.",
     )
     fabrics: list[FabricId] = Field(
         [], max_length=MAX_FABRICS, description="Those that the consumer's machine is on."

@@ -38,7 +38,7 @@ class Quote(Durable):
 
     zone: str
     kind: str = "slabs"
-    tier: str = "tcp"
+    tier: str = Field("tcp", description="The one named, or else the slowest that it would get.")
     slabs: int
     available_slabs: int
     unforecast_slabs: int = Field(

@@ -63,6 +63,12 @@ function grantState({ revocations, slab_ids, slabs: placed }) {
   return slab_ids.length < placed ? ui.badge("Starting", "info") : ui.badge("Serving", "good");
 }
 
+/** A grant that was sold a fast tier may be working over TCP. */
+function grantTier({ tier, tier_in_use: inUse }) {
+  if (inUse && inUse !== tier) return ui.badge(`${inUse}, not ${tier}`, "warn");
+  return inUse || tier === "tcp" ? tier : `${tier}, unconfirmed`;
+}
+
 function grantTable(page, grants) {
   const machine = ({ producer_id: id }) =>
     page.isOperator ? ui.link(shortId(id), `#/fleet/${id}`) : shortId(id);
@@ -73,6 +79,9 @@ function grantTable(page, grants) {
     column("State", grantState),
     column("Zone", (grant) => grant.zone),
     column("Address", (grant) => ui.code(grant.address)),
+    column("Tier", grantTier),
+    grants.some((grant) => grant.fabric) &&
+      column("Fabric", ({ fabric }) => (fabric ? ui.code(fabric) : NOTHING)),
     numberColumn("Usable", (grant) => slabs(grant.slab_ids.length)),
     grants.some((grant) => grant.url) && actionColumn(connect),
   ];
@@ -84,6 +93,7 @@ function details(page, lease) {
   return ui.facts(
     page.isOperator && ["Account", accountLink(lease.account_id)],
     ["Kind", lease.shared ? `${lease.kind}, shared` : lease.kind],
+    ["Tier asked for", lease.tier ?? "Any"],
     lease.shared && ["Workers attached", count(lease.attachments)],
     lease.durability && ["Durability", lease.durability],
     ["Zone", lease.zone],

@@ -84,6 +84,8 @@ function forecastCard({ points, risk, shortfall, term_seconds, step_seconds }) {
   return ui.card(label, { about }, chart({ label, points, series, unit: BYTES, whenEmpty }));
 }
 
+const tierOf = (fabric) => (fabric.startsWith("rdma:") ? "rdma" : "cxl");
+
 function details(machine, account) {
   const { forecast_bytes: forecast, floor_nanousd_per_gib_hour: floor } = machine;
   return ui.facts(
@@ -93,6 +95,8 @@ function details(machine, account) {
     ["Memory", size(machine.capacity_bytes)],
     ["Should stay free for an hour", forecast === null ? "No forecast yet" : size(forecast)],
     ["Serves", machine.kinds.join(", ")],
+    ["Tiers", [...new Set(["tcp", ...machine.fabrics.map(tierOf)])].join(", ")],
+    machine.fabrics.length > 0 && ["Fabrics", ui.code(machine.fabrics.join(", "))],
     ["Lowest price per GiB-hour", floor ? ui.money(floor) : "None"],
     ["Last heartbeat", ui.time(machine.last_heartbeat_at, moment)],
     ["Joined", ui.time(machine.created_at)],
