@@ -37,8 +37,6 @@ class Level:
     """Unused, or cache that is not in active use. Negative in a cgroup above its limit."""
     refaulted_bytes: int
     """A counter of what was evicted and then had to be read back."""
-    shared_bytes: int | None = None
-    """The shared memory that a cgroup is charged for. The machine holds all there is."""
 
 
 @dataclass(frozen=True)
@@ -170,7 +168,6 @@ def _cgroup_level(
         unused_bytes=max(limit_bytes - used_bytes, 0),
         spare_bytes=limit_bytes - max(used_bytes - stat.get(f"{prefix}inactive_file", 0), 0),
         refaulted_bytes=_refaulted_bytes(stat, prefix),
-        shared_bytes=stat.get(f"{prefix}shmem"),
     )
 
 

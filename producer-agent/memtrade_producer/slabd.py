@@ -47,7 +47,6 @@ class SlabdStatus(BaseModel):
     commands: int = 0
     assignments_version: int = 0
     resident_bytes: int = 0
-    shared_bytes: int = 0
     traffic_bytes: int = 0
     pressure_slabs: int = 0
     swappable: bool = False

@@ -9,7 +9,7 @@ from typing import Any
 
 from memtrade_producer.addresses import listen_address
 from memtrade_producer.harvest.loop import Harvest
-from memtrade_producer.kernel import CpuTimes, Kernel, Level, Pool
+from memtrade_producer.kernel import CpuTimes, Kernel, Pool
 from memtrade_producer.settings import DEFAULT_PORT, ProducerSettings
 from memtrade_producer.slabd import Slabd, SlabdFailed, SlabdStatus, watch_for
 from memtrade_producer.stores.site import Site
@@ -105,17 +105,12 @@ class StoreManager:
         self._pools = list(dict.fromkeys(self._slabd_pools + self._store_pools))
         self._pools_found_seconds = now
 
-    def _withheld_bytes(
-        self, pool: Pool, level: Level, status: SlabdStatus, shared_bytes: int
-    ) -> int:
+    def _withheld_bytes(self, pool: Pool, status: SlabdStatus) -> int:
         """What we occupy outside a pool would not become spare in it if we gave that back."""
         store_bytes = sum(store.resident_bytes for store in status.stores)
         outside_bytes = 0 if pool in self._store_pools else store_bytes
         if pool not in self._slabd_pools:
             outside_bytes = max(_slab_bytes(status) - store_bytes, 0)
-        elif level.shared_bytes is not None:
-            # A mapped page is charged to whoever touched it first, which may be its consumer.
-            outside_bytes += max(shared_bytes - level.shared_bytes, 0)
         if pool.kind == "node" and self._node and not self._node.is_slow:
             return self._harvest.withheld_fast_bytes + outside_bytes
         return self._harvest.withheld_bytes(pool) + outside_bytes
@@ -185,11 +180,7 @@ class StoreManager:
         levels = self._kernel.levels(self._pools)
         status = self.slabd.refresh() if before.held_slabs else before
         resident_bytes = max(_slab_bytes(before), _slab_bytes(status))
-        shared_bytes = min(before.shared_bytes, status.shared_bytes)
-        withheld_bytes = {
-            pool: self._withheld_bytes(pool, level, status, shared_bytes)
-            for pool, level in levels.items()
-        }
+        withheld_bytes = {pool: self._withheld_bytes(pool, status) for pool in levels}
         self.snapshot = Snapshot(now, levels, resident_bytes, withheld_bytes)
         self._supply = next_supply(self._supply, self.snapshot, self._policy)
         self._harvest.unleased_slow_bytes = self._unleased_slow_bytes(status)

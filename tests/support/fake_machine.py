@@ -66,8 +66,8 @@ class FakeMachine:
         self.write("proc/self/mountinfo", "\n".join(mounts))
         self.write("proc/self/cgroup", "\n".join(groups))
 
-    def set_cgroup(self, version, directory, limit, used, active_file=0, inactive_file=0, shmem=0):
-        stat = {"active_file": active_file, "inactive_file": inactive_file, "shmem": shmem}
+    def set_cgroup(self, version, directory, limit, used, active_file=0, inactive_file=0):
+        stat = {"active_file": active_file, "inactive_file": inactive_file}
         if version == 1:
             base = f"sys/fs/cgroup/memory/{directory}/memory"
             files = {"usage_in_bytes": used, "limit_in_bytes": limit or V1_NO_LIMIT}

@@ -99,8 +99,6 @@ pub struct Status {
     pub assignments_version: u64,
     /// Our own and the stores'.
     pub resident_bytes: u64,
-    /// The part of that which is shared memory, and so may be charged to a consumer's cgroup.
-    pub shared_bytes: u64,
     pub traffic_bytes: u64,
     /// How many slabs the watchdog has ever freed because memory was short.
     pub pressure_slabs: u64,

@@ -130,7 +130,6 @@ impl Store {
             commands: books.commands,
             assignments_version: books.version_in_force,
             resident_bytes: books.resident_bytes(),
-            shared_bytes: books.shared_bytes(),
             traffic_bytes: self.meter.traffic_bytes(),
             pressure_slabs: books.pressure_slabs,
             swappable: books.tenancies.values().any(|tenancy| tenancy.swappable),

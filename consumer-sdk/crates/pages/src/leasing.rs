@@ -23,13 +23,24 @@ pub(crate) fn lease(access: &Access, options: &Options) -> Result<(Pool, Durabil
     };
     let choices = options.durability.clone().map_or_else(|| choices(options), |it| vec![it]);
     let (last, preferred) = choices.split_last().expect("there is always a choice");
+    let mut lack_of_tier = None;
     for durability in preferred {
         match open(durability, false) {
-            Err(OpenError::Lease(LeaseError::Refused { status: CANNOT_PLACE, .. })) => {}
+            Err(OpenError::Lease(error @ LeaseError::Refused { status: CANNOT_PLACE, .. })) => {
+                lack_of_tier = lack_of_tier.or(Some(error).filter(is_about_tier));
+            }
             outcome => return outcome,
         }
     }
-    open(last, true)
+    // The last choice may be too wide for the market whatever the tier, which would hide the cause.
+    open(last, true).map_err(|error| match (&error, lack_of_tier) {
+        (OpenError::Lease(LeaseError::Refused { status: CANNOT_PLACE, .. }), Some(it)) => it.into(),
+        _ => error,
+    })
+}
+
+fn is_about_tier(error: &LeaseError) -> bool {
+    matches!(error, LeaseError::Refused { constraint: Some(name), .. } if name == "tier")
 }
 
 /// Those that survive the loss of a producer, by the slabs that they take. The disk comes last,
