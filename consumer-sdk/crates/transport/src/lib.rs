@@ -7,6 +7,9 @@
 mod bell;
 mod channel;
 mod connection;
+#[cfg(test)]
+#[path = "../tests/contract/mod.rs"]
+mod contract;
 mod fast_tier;
 mod line;
 mod link;
