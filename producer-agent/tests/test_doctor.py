@@ -157,6 +157,8 @@ def test_a_device_that_is_not_offered_comes_with_the_fabric_that_would_offer_it(
         ("rdma", "proc/self/status", "Uid:\t1000", "LimitMEMLOCK"),
         ("rdma?device=mlx5_1", "unused", "", "has mlx5_0 port 1"),
         ("dax?device=/dev/dax0.0", "sys/bus/dax/devices/dax0.0/size", 0, "smaller than a slab"),
+        ("dax", "sys/bus/dax/devices/dax1.0/size", 1 << 30, "add ?device=/dev/dax0.0"),
+        ("ivshmem?device=00:05.0", "sys/bus/pci/devices/0000:00:05.0/resource2", "", "smaller"),
         ("dax?device=/dev/dax1.0", "unused", "", "has /dev/dax0.0 (1 GiB)"),
         ("ivshmem?device=0000:00:05.0", "sys/bus/pci/devices/0000:00:05.0/device", "0x1", "none"),
     ],

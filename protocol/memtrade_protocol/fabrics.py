@@ -25,7 +25,6 @@ _OPTIONS_BY_KIND = {
     "ivshmem": ("device",),
     "rdma": ("device", "port", "gid_index", "mtu"),
 }
-_EXAMPLE_DEVICES = {"dax": "/dev/dax0.0", "ivshmem": "0000:00:05.0"}
 _NUMBERS: dict[str, tuple[Sequence[int], str]] = {
     "port": (range(1, 256), "from 1 to 255"),
     "gid_index": (range(256), "from 0 to 255"),
@@ -105,8 +104,6 @@ def parse_fabric(text: str) -> Fabric:
             f"a device goes after it, as in {kind}:NAME?device=DEVICE"
         )
     options = _parse_options(text, kind, query)
-    if kind in _EXAMPLE_DEVICES and "device" not in options:
-        raise InvalidInput(f"{text!r} needs a device; add ?device={_EXAMPLE_DEVICES[kind]}")
     if kind in ("host", "dax") and not options.get("device", "/").startswith("/"):
         raise InvalidInput(f"the device in {text!r} must be a full path, starting with /")
     if not (name := name or (host_name() if kind == "host" else DEFAULT_NAME) or ""):

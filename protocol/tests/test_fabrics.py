@@ -17,13 +17,13 @@ def machine(tmp_path):
 def test_every_kind_is_read_with_its_options_and_is_an_id_to_the_broker():
     fabrics = parse_fabrics(
         " RDMA:rack7?device=mlx5_0&port=2&gid-index=0&mtu=1024, rdma,dax:pool?device=/dev/dax0.0,"
-        "ivshmem?device=0000:00:05.0,host,host,"
+        "ivshmem,host,host,"
     )
     assert fabrics == (
         Fabric("rdma", "rack7", "mlx5_0", 2, 0, 1024),
         Fabric("rdma", "default"),
         Fabric("dax", "pool", "/dev/dax0.0"),
-        Fabric("ivshmem", "default", "0000:00:05.0"),
+        Fabric("ivshmem", "default"),
         Fabric("host", host_name()),
     )
     assert LeaseCreate(slabs=1, duration_seconds=60, fabrics=ids(fabrics)).fabrics == ids(fabrics)
@@ -35,7 +35,6 @@ def test_every_kind_is_read_with_its_options_and_is_an_id_to_the_broker():
         ("cxl", "start with host, dax"),
         ("rdma:", "1 to 64 letters"),
         ("dax:/dev/dax0.0", "dax:NAME\\?device="),
-        ("dax:pool", "needs a device"),
         ("host?device=run", "full path"),
         ("host?port=1", "host takes device"),
         ("rdma?device", "one value"),

@@ -32,7 +32,10 @@ class Candidate:
     fix: str | None = None
 
     def suits(self, fabric: Fabric) -> bool:
-        is_device = self.device is None or fabric.device in (None, self.device)
+        named = fabric.device
+        if named and fabric.kind == "ivshmem":  # lspci leaves out the domain.
+            named = ("0000:" if named.count(":") == 1 else "") + named.lower()
+        is_device = self.device is None or named in (None, self.device)
         return is_device and fabric.port in (None, self.port)
 
 
@@ -82,6 +85,9 @@ def _listed(fabric: Fabric, candidates: Sequence[Candidate], root: Path) -> Find
         others = ", ".join(it.label for it in candidates) or "none"
         detail = f"{fabric.id} is listed, but its device is missing; this machine has {others}"
         return Finding(title, "warning", detail, "correct the fabric, or load the device's driver")
+    if len(suitable) > 1 and fabric.kind != "rdma":
+        detail = f"{fabric.id} is listed, and could be {' or '.join(it.label for it in suitable)}"
+        return Finding(title, "warning", detail, f"add ?device={suitable[0].device} or another")
     best = min(suitable, key=lambda it: it.obstacle is not None)
     if best.obstacle:
         detail = f"{fabric.id} is listed, but {best.label} {best.obstacle}"
