@@ -2,7 +2,7 @@
 //!
 //! | Bits | Hold |
 //! |---|---|
-//! | 63 to 48 | the producer's run, which is never 0, or [`Stamp::ORPHANED`]'s |
+//! | 63 to 48 | the producer's run, which is never all zeros or all ones |
 //! | 47 to 17 | the generation, which changes with the holder |
 //! | 16 | whether the holder still has it |
 //! | 15 to 0 | on a device, how many writes are under way |
@@ -37,6 +37,27 @@ impl Stamp {
 
     pub fn run(self) -> u16 {
         (self.0 >> RUN_SHIFT) as u16
+    }
+
+    pub fn generation(self) -> u32 {
+        (self.0 >> GENERATION_SHIFT) as u32 & GENERATION_MASK
+    }
+
+    pub fn writers(self) -> u16 {
+        (self.0 & WRITERS) as u16
+    }
+
+    pub fn in_run(self, run: u16) -> Self {
+        Self(self.0 & !Self::ORPHANED.0 | u64::from(run) << RUN_SHIFT)
+    }
+
+    pub fn revoked(self) -> Self {
+        Self(self.0 & !HELD)
+    }
+
+    /// None if the count would leave its range.
+    pub fn with_writers(self, more: i16) -> Option<Self> {
+        Some(Self(self.0 & !WRITERS | u64::from(self.writers().checked_add_signed(more)?)))
     }
 
     pub fn is_held(self) -> bool {

@@ -73,11 +73,11 @@ impl Window {
         if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
     }
 
-    /// Frees the file's pages, even if `mlockall` has been called since it was mapped.
-    pub fn punch(&self) {
+    /// Frees the file's first pages, even if `mlockall` has been called since it was mapped.
+    pub fn punch(&self, length: usize) {
         // SAFETY: the range is ours, and unlocking does not change its contents.
         let _ = unsafe { mm::munlock(self.start.as_ptr().cast(), self.length) };
-        let _ = self.advise(0..self.length, libc::MADV_REMOVE);
+        let _ = self.advise(0..length, libc::MADV_REMOVE);
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
@@ -99,7 +100,9 @@ impl Entrance for Files {
 
     /// Whatever we touched since the hole was punched, if only the stamp, is a new page of ours.
     fn leave(view: &View) {
-        view.window.punch();
+        // An orphan keeps its stamp, so that other lanes do not take it to be revoked.
+        let is_orphaned = Stamp(view.word().load(Relaxed)) == Stamp::ORPHANED;
+        view.window.punch(if is_orphaned { SLAB } else { file_bytes(SLAB) });
     }
 }
 
@@ -146,4 +149,26 @@ fn unsafe_file(fault: &str) -> io::Error {
 fn withheld() -> io::Error {
     let remedy = "check that this process may open more files, and receive them over Unix sockets";
     io::Error::other(format!("a file that the producer offered did not arrive; {remedy}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::fs::MemfdFlags;
+
+    use super::*;
+
+    #[test]
+    fn a_file_that_could_raise_sigbus_is_not_mapped() {
+        let memfd = |size_bytes: usize, seals| {
+            let file = fs::memfd_create("test", MemfdFlags::ALLOW_SEALING).unwrap();
+            fs::ftruncate(&file, size_bytes as u64).unwrap();
+            fs::fcntl_add_seals(&file, seals).unwrap();
+            file
+        };
+        let fault = |file: OwnedFd| map(&file, SLAB).err().unwrap().to_string();
+        assert!(map(&memfd(file_bytes(SLAB), SealFlags::SHRINK), SLAB).is_ok());
+        assert!(fault(memfd(file_bytes(SLAB), SealFlags::GROW)).contains("not sealed"));
+        assert!(fault(memfd(SLAB, SealFlags::SHRINK)).contains("wrong size"));
+        assert!(fault(tempfile::tempfile().unwrap().into()).contains("not sealed"));
+    }
 }

@@ -198,3 +198,65 @@ fn before<T>(
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn patient() -> Instant {
+        Instant::now() + Duration::from_secs(30)
+    }
+
+    #[test]
+    fn only_an_unused_ticket_for_a_held_slab_is_honoured() {
+        let (counter, file) = (Counter::open(None).unwrap(), SlabFile::create(0).unwrap().into());
+        let is_honoured = |ticket| redeem(None, counter.id, ticket, patient()).unwrap().is_some();
+        let [used, cancelled, late] = [(); 3].map(|()| counter.issue(&file).unwrap());
+        counter.cancel(&cancelled);
+        assert!(is_honoured(&used));
+        assert!(!is_honoured(&used) && !is_honoured(&cancelled) && !is_honoured(&[0; 16]));
+        file.revoke();
+        assert!(!is_honoured(&late));
+    }
+
+    #[test]
+    fn silent_callers_keep_nobody_waiting() {
+        let (counter, file) = (Counter::open(None).unwrap(), SlabFile::create(0).unwrap().into());
+        let address = SocketAddrUnix::new_abstract_name(name(counter.id).as_bytes()).unwrap();
+        let _silent = [(); MOST_WAITING + 8].map(|()| connect(&address, patient()).unwrap());
+        let ticket = counter.issue(&file).unwrap();
+        assert!(redeem(None, counter.id, &ticket, patient()).unwrap().is_some());
+    }
+
+    #[test]
+    fn a_directory_serves_tickets_and_keeps_only_sockets_that_may_be_alive() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = |id| directory.path().join(name(id));
+        let [_, _, _alive] =
+            [1, 2, 3].map(|id| Some(UnixListener::bind(path(id)).unwrap()).filter(|_| id == 3));
+        let old = rustix::fs::Timespec { tv_sec: 1, tv_nsec: 0 };
+        let times = rustix::fs::Timestamps { last_access: old, last_modification: old };
+        for id in [1, 3] {
+            let flags = rustix::fs::AtFlags::empty();
+            rustix::fs::utimensat(rustix::fs::CWD, path(id), &times, flags).unwrap();
+        }
+        let counter = Counter::open(Some(directory.path())).unwrap();
+        assert_eq!([1, 2, 3].map(|id| path(id).exists()), [false, true, true]);
+
+        // Under another id, only the directory can lead to it.
+        fs::hard_link(path(counter.id), path(4)).unwrap();
+        let (file, own) = (SlabFile::create(0).unwrap().into(), path(counter.id));
+        let ticket = counter.issue(&file).unwrap();
+        assert!(redeem(Some(directory.path()), 4, &ticket, patient()).unwrap().is_some());
+        drop(counter);
+        assert!(!own.exists());
+    }
+
+    #[test]
+    fn a_producer_that_does_not_answer_costs_only_the_deadline() {
+        let directory = tempfile::tempdir().unwrap();
+        let _deaf = UnixListener::bind(directory.path().join(name(1))).unwrap();
+        let error = redeem(Some(directory.path()), 1, &[0; 16], Instant::now()).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::TimedOut);
+    }
+}

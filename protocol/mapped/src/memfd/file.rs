@@ -13,6 +13,8 @@ use crate::stamp::Stamp;
 use crate::talk::random_word;
 use crate::window::{HUGE_PAGE_BYTES, Window};
 
+/// From Linux 6.1. Not every C library names it.
+const MADV_COLLAPSE: libc::c_int = 25;
 pub const PUNCH: FallocateFlags = FallocateFlags::PUNCH_HOLE.union(FallocateFlags::KEEP_SIZE);
 
 pub fn file_bytes(slab_bytes: usize) -> usize {
@@ -58,6 +60,10 @@ impl SlabFile {
     }
 
     fn fill_step(&self, offset: usize) -> io::Result<()> {
+        // A huge page is many times quicker to fill, map and free. Most machines give shared memory
+        // one only on this request, which needs a page to start from, and may be refused.
+        self.touch(offset);
+        let _ = self.window.advise(offset..offset + HUGE_PAGE_BYTES, MADV_COLLAPSE);
         // Only pages that are mapped here come under our lock, and count towards our OOM score.
         match self.window.advise(offset..offset + HUGE_PAGE_BYTES, libc::MADV_POPULATE_WRITE) {
             Err(error) if error.kind() == io::ErrorKind::InvalidInput => {
@@ -89,7 +95,7 @@ impl SlabFile {
         // Beyond the end, in case the stamp is in a huge page.
         let length = (self.slab_bytes + HUGE_PAGE_BYTES) as u64;
         if rustix::io::retry_on_intr(|| fs::fallocate(self, PUNCH, 0, length)).is_err() {
-            self.window.punch();
+            self.window.punch(file_bytes(self.slab_bytes));
         }
     }
 
@@ -102,5 +108,29 @@ impl SlabFile {
 impl AsFd for SlabFile {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.descriptor.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::io::Errno;
+
+    use super::*;
+
+    #[test]
+    fn whoever_has_the_file_can_neither_resize_it_nor_seal_it_against_holes() {
+        let file = SlabFile::create(HUGE_PAGE_BYTES).unwrap();
+        assert_eq!(fs::ftruncate(&file, 0), Err(Errno::PERM));
+        assert_eq!(fs::ftruncate(&file, 1 << 30), Err(Errno::PERM));
+        assert_eq!(fs::fallocate(&file, FallocateFlags::KEEP_SIZE, 1 << 30, 1), Err(Errno::PERM));
+        assert_eq!(fs::fcntl_add_seals(&file, SealFlags::FUTURE_WRITE), Err(Errno::PERM));
+    }
+
+    #[test]
+    fn a_revoked_file_is_empty_and_is_not_filled_again() {
+        let file = SlabFile::create(2 * HUGE_PAGE_BYTES).unwrap();
+        assert!(file.fill().unwrap() && file.occupied_bytes() > 2 * HUGE_PAGE_BYTES as u64);
+        file.revoke();
+        assert_eq!((file.fill().unwrap(), file.occupied_bytes()), (false, 0));
     }
 }

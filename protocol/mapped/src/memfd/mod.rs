@@ -8,6 +8,7 @@ mod counter;
 mod file;
 mod passing;
 mod producer;
+mod sweeper;
 
 use serde::{Deserialize, Serialize};
 

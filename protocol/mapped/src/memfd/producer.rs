@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::os::fd::AsFd;
 use std::path::Path;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, Weak};
@@ -11,17 +12,22 @@ use memtrade_wire::SLAB_BYTES;
 
 use super::counter::Counter;
 use super::file::SlabFile;
+use super::sweeper::Sweeper;
 use super::{Offer, Question, Ticket};
 use crate::talk::{decode, encode, failure};
 
 pub struct MemfdHost {
     counter: Arc<Counter>,
+    sweeper: Arc<Sweeper>,
 }
 
 impl MemfdHost {
     pub fn open(directory: Option<&str>) -> io::Result<Self> {
         create(0)?;
-        Ok(Self { counter: Counter::open(directory.map(Path::new))?.into() })
+        let remedy = "allow the producer one more process";
+        let sweeper = Sweeper::start().map_err(|error| failure("cannot fork", error, remedy))?;
+        let counter = Counter::open(directory.map(Path::new))?;
+        Ok(Self { counter: counter.into(), sweeper: sweeper.into() })
     }
 }
 
@@ -33,12 +39,14 @@ fn create(slab_bytes: usize) -> io::Result<Arc<SlabFile>> {
 
 impl Host for MemfdHost {
     fn admit(&self) -> io::Result<Arc<dyn Tenant>> {
-        Ok(Arc::new(MemfdTenant { counter: self.counter.clone(), slabs: Mutex::default() }))
+        let (counter, sweeper) = (self.counter.clone(), self.sweeper.clone());
+        Ok(Arc::new(MemfdTenant { counter, sweeper, slabs: Mutex::default() }))
     }
 }
 
 struct MemfdTenant {
     counter: Arc<Counter>,
+    sweeper: Arc<Sweeper>,
     slabs: Mutex<HashMap<u32, Weak<SlabFile>>>,
 }
 
@@ -48,7 +56,7 @@ impl Tenant for MemfdTenant {
         let mut slabs = self.slabs.lock().unwrap();
         slabs.retain(|_, file| file.strong_count() > 0);
         slabs.insert(slab_id, Arc::downgrade(&file));
-        Ok(Box::new(MemfdMemory { file }))
+        Ok(Box::new(MemfdMemory { file, sweeper: self.sweeper.clone() }))
     }
 
     fn converse(self: Arc<Self>) -> Box<dyn Session> {
@@ -58,6 +66,7 @@ impl Tenant for MemfdTenant {
 
 struct MemfdMemory {
     file: Arc<SlabFile>,
+    sweeper: Arc<Sweeper>,
 }
 
 // SAFETY: the window starts with a whole slab, and the file is sealed against shrinking.
@@ -74,6 +83,7 @@ unsafe impl Memory for MemfdMemory {
 impl Drop for MemfdMemory {
     fn drop(&mut self) {
         self.file.revoke();
+        self.sweeper.forget(self.file.as_fd());
     }
 }
 
@@ -91,6 +101,10 @@ impl MemfdSession {
     fn filled_slab(&self, slab_id: u32) -> io::Result<Option<Arc<SlabFile>>> {
         let file = self.tenant.slabs.lock().unwrap().get(&slab_id).and_then(Weak::upgrade);
         let Some(file) = file else { return Ok(None) };
+        self.tenant.sweeper.watch(file.as_fd()).map_err(|error| {
+            let what = "cannot reach memtrade-sweep, which frees slabs after a crash";
+            failure(what, error, "restart the producer")
+        })?;
         let remedy = "lend less, or raise the producer's memory limit";
         let is_held = file.fill().map_err(|error| failure("cannot fill a slab", error, remedy))?;
         Ok(is_held.then_some(file))
