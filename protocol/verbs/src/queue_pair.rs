@@ -16,7 +16,8 @@ use crate::path::{Gid, GidKind};
 
 /// A packet is sent again after 4.096 µs times two to this power, which is 67 ms.
 const ACK_TIMEOUT: u8 = 14;
-const MOST_RETRIES: u8 = 7;
+/// Soft-RoCE takes 7, the highest, to mean for ever.
+const MOST_RETRIES: u8 = 6;
 const MOST_READ_DEPTH: i32 = 16;
 const HOP_LIMIT: u8 = 64;
 
