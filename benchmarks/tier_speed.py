@@ -80,7 +80,8 @@ def measure() -> list[Figure]:
         return statistics.median(one[name][cost] for one in rounds) * 1e6
 
     figures = []
-    for tier, stats in after.items():
+    for tier in TIERS:
+        stats = after[tier]
         assert (stats.misses, stats.tiers) == (0, {tier: 1}), stats
         round_trips = stats.tcp_batches - before[tier].tcp_batches
         figures += [
