@@ -73,6 +73,12 @@ impl Window {
         if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
     }
 
+    /// Keeps the page at `offset` out of swap, if this process may lock that much.
+    pub fn lock_page(&self, offset: usize) {
+        // SAFETY: the page is ours, and locking does not change its contents.
+        let _ = unsafe { mm::mlock(self.at(offset, 1).as_ptr().cast(), 1) };
+    }
+
     /// Frees the file's first pages, even if `mlockall` has been called since it was mapped.
     pub fn punch(&self, length: usize) {
         // SAFETY: the range is ours, and unlocking does not change its contents.

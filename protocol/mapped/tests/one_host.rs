@@ -132,6 +132,8 @@ fn a_slab_costs_nothing_until_it_is_entered_and_is_then_all_the_producers() {
     let grant = Grant::new(&memtrade_mapped::host(&fabric).unwrap(), &fabric);
     let memory = grant.tenant.provide(0).unwrap();
     assert!(memory.shared_bytes() <= 2 << 20);
+    let flags = slab_mappings("VmFlags:");
+    assert!(flags.last().unwrap().contains(" lo"), "the stamp can be swapped: {flags:?}");
     grant.call().ask(br#"{"Slab":0}"#).unwrap();
     let filled_bytes = memory.shared_bytes();
     assert!(filled_bytes >= SLAB_BYTES.into());

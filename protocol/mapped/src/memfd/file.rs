@@ -42,6 +42,8 @@ impl SlabFile {
         let random = random_word()?;
         let stamp = Stamp::held(Stamp::run_after((random >> 32) as u16), random as u32);
         window.word(slab_bytes).store(stamp.0, SeqCst);
+        // A consumer that serves this machine's swap could never get it back from there.
+        window.lock_page(slab_bytes);
         let (filled_bytes, is_revoked) = Default::default();
         Ok(Self { descriptor, window, stamp, slab_bytes, filled_bytes, is_revoked })
     }
