@@ -35,15 +35,6 @@ def on(
     headroom: Annotated[
         str | None, option("SHARE", "Of each node, kept free for new and hot pages. Default: 2%.")
     ] = None,
-    reclaim_first: Annotated[
-        bool | None,
-        typer.Option(
-            "--reclaim-first/--spill",
-            help="When a fast node is full, make room there, or put new pages on another node. "
-            "Default: make room, if there is only one.",
-            show_default=False,
-        ),
-    ] = None,
     promotion_limit: Annotated[
         str | None, option("RATE", "The most to promote to a node. Default: the kernel's.")
     ] = None,
@@ -57,7 +48,6 @@ def on(
 
     wishes = Wishes(
         headroom=None if headroom is None else parse_share(headroom),
-        reclaim_first=reclaim_first,
         promotion_bytes_per_second=None if promotion_limit is None else parse_rate(promotion_limit),
     )
     outcome = turn_on(kernel_root or ROOT, wishes, dry_run=dry_run)
@@ -129,7 +119,6 @@ def _print_activity(found: "TieringStatus", watch_seconds: float) -> None:
         "Demotion": found.demotion,
         "Promotion": found.promotion,
         "Headroom": None if found.headroom is None else f"{found.headroom * 100:g}%",
-        "Reclaims first": found.reclaim_first,
         "Counted": period[found.counted_since],
         "Demoted": format_size(moved.demoted_bytes),
         "Promoted": format_size(moved.promoted_bytes),

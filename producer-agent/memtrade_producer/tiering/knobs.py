@@ -4,19 +4,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from memtrade_producer.kernel import read_number, read_text
-from memtrade_producer.tiering.nodes import Node
 from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.units import MIB
 
 DEMOTION = "sys/kernel/mm/numa/demotion_enabled"
 BALANCING = "proc/sys/kernel/numa_balancing"
 WATERMARKS = "proc/sys/vm/watermark_scale_factor"
-NODE_RECLAIM = "proc/sys/vm/zone_reclaim_mode"
 PROMOTION_LIMIT = "proc/sys/kernel/numa_balancing_promote_rate_limit_MBps"
-KNOBS = (DEMOTION, BALANCING, WATERMARKS, NODE_RECLAIM, PROMOTION_LIMIT)
+KNOBS = (DEMOTION, BALANCING, WATERMARKS, PROMOTION_LIMIT)
 
 PROMOTION_BIT = 2
-NODE_RECLAIM_BIT = 1
 WATERMARK_UNITS = 10_000
 DEFAULT_HEADROOM = 0.02
 # The kernel's own bounds.
@@ -29,7 +26,6 @@ class Wishes:
     """None is the default."""
 
     headroom: float | None = None
-    reclaim_first: bool | None = None
     promotion_bytes_per_second: int | None = None
 
     def __post_init__(self) -> None:
@@ -52,19 +48,13 @@ def is_promoting(root: Path) -> bool:
     return bool((read_number(root / BALANCING) or 0) & PROMOTION_BIT)
 
 
-def wanted_values(owners: dict[str, str], nodes: list[Node], wishes: Wishes) -> dict[str, str]:
+def wanted_values(owners: dict[str, str], wishes: Wishes) -> dict[str, str]:
     """Builds on the owner's values, so that balancing between sockets stays as it was."""
     numbers = {knob: int(value) for knob, value in owners.items() if value.isdecimal()}
     wanted = {BALANCING: numbers.get(BALANCING, 0) | PROMOTION_BIT}
     wanted[WATERMARKS] = round((wishes.headroom or DEFAULT_HEADROOM) * WATERMARK_UNITS)
     if wishes.headroom is None:
         wanted[WATERMARKS] = max(wanted[WATERMARKS], numbers.get(WATERMARKS, 0))
-    # With several fast nodes, it would also evict cache in place of using another socket's memory.
-    has_one_fast_node = sum(not node.is_slow for node in nodes) == 1
-    if wishes.reclaim_first or (wishes.reclaim_first is None and has_one_fast_node):
-        wanted[NODE_RECLAIM] = numbers.get(NODE_RECLAIM, 0) | NODE_RECLAIM_BIT
-    elif wishes.reclaim_first is False:
-        wanted[NODE_RECLAIM] = 0
     if wishes.promotion_bytes_per_second is not None:
         wanted[PROMOTION_LIMIT] = wishes.promotion_bytes_per_second // MIB
     # Last, so that nothing is demoted while it could not come back.

@@ -22,7 +22,6 @@ class TieringStatus(BaseModel):
     demotion: bool
     promotion: bool
     headroom: float | None
-    reclaim_first: bool
     counted_since: Literal["boot", "on", "asked"]
     movement: Movement
 
@@ -46,7 +45,6 @@ def read_status(root: Path, watch_seconds: float = 0) -> TieringStatus:
         demotion=demotion,
         promotion=promotion,
         headroom=None if watermarks is None else watermarks / knobs.WATERMARK_UNITS,
-        reclaim_first=bool(read_number(root / knobs.NODE_RECLAIM)),
         counted_since="asked" if watch_seconds else "on" if found else "boot",
         movement=movement.since(before) if before else movement,
     )

@@ -29,13 +29,12 @@ class Outcome:
 
 def turn_on(root: Path, wishes: Wishes, *, dry_run: bool = False) -> Outcome:
     """All or nothing. Run again, it applies the new wishes and still knows the owner's values."""
-    nodes = find_nodes(root)
-    if reason := why_no_slow_tier(nodes):
+    if reason := why_no_slow_tier(find_nodes(root)):
         raise InvalidInput(reason)
     with contextlib.nullcontext() if dry_run else record.locked(root):
         earlier, current = record.load(root), _current_values(root)
         owners = current | _owners_values(earlier, current)
-        wanted = owners | wanted_values(owners, nodes, wishes)
+        wanted = owners | wanted_values(owners, wishes)
         order = sorted(wanted, key=KNOBS.index, reverse=True)
         changes = [Change(f"/{it}", current[it], wanted[it]) for it in order]
         changes = [change for change in changes if change.before != change.after]
