@@ -16,6 +16,8 @@ use crate::stripe::{Seat, Stripe};
 use crate::stripes::Peer;
 
 const TICK: Duration = Duration::from_millis(250);
+/// A lease whose slabs take longer than this to map or pin starts on TCP.
+const TIER_WAIT: Duration = Duration::from_secs(5);
 /// Renewal is due when half of the term is left. With this much left, evacuation begins.
 pub(crate) const EVACUATION_SHARE: f64 = 0.4;
 
@@ -35,8 +37,16 @@ fn follow(core: &Core) -> Result<(), PageError> {
         engine.is_endangered = is_endangered;
         engine.follow(&slabs)
     };
+    let began_at = Instant::now();
     for (peer, link) in unconnected {
-        let Some(channel) = Channel::open(&link) else { continue };
+        let is_served = core.lock()?.remote.peers[peer].as_ref().is_some_and(Peer::is_up);
+        let time = if is_served { TICK } else { TIER_WAIT };
+        let channel = match (link.prepare_slabs(began_at + time), is_served) {
+            (true, _) => Channel::open(&link),
+            (false, false) => Channel::open_over_tcp(&link),
+            (false, true) => None,
+        };
+        let Some(channel) = channel else { continue };
         let mut engine = core.lock()?;
         engine.close_channel(peer);
         engine.remote.peers[peer].as_mut().expect("only this thread removes peers").channel =

@@ -82,10 +82,22 @@ pub struct Channel {
 }
 
 impl Channel {
-    /// Blocks for at most the link's patience. Writes of earlier channels can no longer land.
+    /// Writes of earlier channels can no longer land. It enters every slab now, since it cannot
+    /// wait later, which is slow unless [`Link::prepare_slabs`] has said yes.
     pub fn open(link: &Arc<Link>) -> Option<Self> {
+        Self::connect(link, true)
+    }
+
+    /// Like [`Channel::open`], but enters no slab.
+    pub fn open_over_tcp(link: &Arc<Link>) -> Option<Self> {
+        Self::connect(link, false)
+    }
+
+    fn connect(link: &Arc<Link>, wants_lane: bool) -> Option<Self> {
         let connect = || {
-            let (socket, lane) = link.connect_to_write(FRAME_DATA_BYTES)?.into_parts(link)?;
+            let line = link.connect_to_write(FRAME_DATA_BYTES)?;
+            let line = if wants_lane { line } else { line.without_lane() };
+            let (socket, lane) = line.into_parts(link)?;
             socket.0.set_nonblocking(true)?;
             Ok((socket, lane))
         };

@@ -20,6 +20,8 @@ pub(crate) struct FastTier {
     route: OnceLock<Box<dyn Route>>,
     is_working: AtomicBool,
     trial: Mutex<Trial>,
+    /// Moves no data. It keeps slabs mapped while channels come and go.
+    scout: Mutex<Option<Line>>,
 }
 
 struct Trial {
@@ -35,7 +37,8 @@ impl FastTier {
         let now = Instant::now();
         let trial =
             Trial { due_at: Some(now), tried_at: now, pause: Duration::ZERO, trouble: None };
-        Self { fabric, route: OnceLock::new(), is_working: false.into(), trial: trial.into() }
+        let (route, is_working, scout) = Default::default();
+        Self { fabric, route, is_working, trial: trial.into(), scout }
     }
 
     pub fn name(&self) -> &'static str {
@@ -66,6 +69,15 @@ impl FastTier {
             });
         }
         self.route.get().expect("it was just set").open_lane(producer, most_bytes)
+    }
+
+    pub fn prepare_slabs(&self, link: &Link, until: Instant) -> bool {
+        let kept = self.scout.lock().unwrap().take().filter(Line::has_lane);
+        let open = || Line::open(link, 0, 0, Instant::now() + link.patience);
+        let Ok(mut scout) = kept.map_or_else(open, Ok) else { return false };
+        let Ok(is_done) = scout.enter_all(link, Some(until)) else { return false };
+        *self.scout.lock().unwrap() = Some(scout);
+        is_done
     }
 
     pub fn suspend(&self, error: &io::Error) {

@@ -77,15 +77,33 @@ impl Line {
         self.lane.is_none() && link.working_tier().is_some()
     }
 
+    /// False if the time ran out or the lane failed. However late, it enters one more slab.
+    pub fn enter_all(
+        &mut self,
+        link: &Link,
+        until: Option<Instant>,
+    ) -> Result<bool, TransportError> {
+        let mut slab_ids = link.lock().slab_ids.clone();
+        slab_ids.retain(|&id| self.lane.as_ref().is_some_and(|lane| !lane.has_entered(id)));
+        for (index, slab_id) in slab_ids.into_iter().enumerate() {
+            if index > 0 && until.is_some_and(|until| Instant::now() >= until) {
+                return Ok(false);
+            }
+            self.enter(link, slab_id, Instant::now() + link.patience)?;
+        }
+        Ok(self.has_lane())
+    }
+
+    pub fn without_lane(self) -> Self {
+        Self { lane: None, ..self }
+    }
+
     /// For a caller that keeps several requests in flight, and cannot wait to enter slabs later.
     pub fn into_parts(
         mut self,
         link: &Link,
     ) -> Result<(Socket, Option<Box<dyn Lane>>), TransportError> {
-        let slab_ids = link.lock().slab_ids.clone();
-        for slab_id in slab_ids {
-            self.enter(link, slab_id, Instant::now() + link.patience)?;
-        }
+        self.enter_all(link, None)?;
         Ok((self.connection.into_socket(), self.lane))
     }
 

@@ -135,6 +135,12 @@ impl Link {
         self.fast_tier.as_ref().filter(|tier| tier.is_working())
     }
 
+    /// Makes the slabs quick to enter, as far as time allows, and says whether all now are. The
+    /// first entry fills or pins a slab, so this fences no channel and keeps its progress.
+    pub fn prepare_slabs(&self, until: Instant) -> bool {
+        self.working_tier().is_some_and(|tier| tier.prepare_slabs(self, until))
+    }
+
     /// The best of a few recent pings.
     pub fn round_trip(&self) -> Option<Duration> {
         self.lock().round_trip
@@ -175,8 +181,10 @@ impl Link {
     /// Appends the extent to `into`, if that takes only a copy and the write of `version` has landed.
     pub fn read_mapped(&self, extent: Extent, version: u64, into: &mut Vec<u8>) {
         let is_mapped = self.working_tier().is_some_and(FastTier::is_mapped);
+        let has_landed =
+            |state: MutexGuard<'_, State>| !state.is_closed && state.outbox.find(version).is_none();
         if is_mapped
-            && self.state.try_lock().is_ok_and(|state| state.outbox.find(version).is_none())
+            && self.state.try_lock().is_ok_and(has_landed)
             && let Ok(mut readers) = self.readers.try_lock()
             && let Some(bytes) = readers.idle.last_mut().and_then(|line| line.read_mapped(extent))
         {
@@ -220,7 +228,11 @@ impl Link {
     }
 
     pub(crate) fn close(&self) {
-        self.lock().is_closed = true;
+        let mut state = self.lock();
+        // In one step: the writer now discards its queue, and a read would find older bytes.
+        state.is_closed = true;
+        self.is_up.store(false, Relaxed);
+        drop(state);
         self.set_up(false);
         self.work.notify_one();
     }

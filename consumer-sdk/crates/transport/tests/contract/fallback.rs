@@ -3,11 +3,13 @@
 //! Here the link is told that its tier has failed. tests/tiers takes a device away.
 
 use std::io;
+use std::time::Instant;
 
-use super::consumer::{Consumer, GRANT, lease};
+use super::consumer::{Consumer, GRANT, lease, run_on};
 use super::load::during;
 use super::producer::Producer;
 use super::{PATIENCE, Tier, extent, pattern, wait_until};
+use crate::Channel;
 
 fn suspend_tier(consumer: &Consumer) {
     consumer.link.fast_tier.as_ref().unwrap().suspend(&io::Error::other("a cable is out"));
@@ -55,6 +57,18 @@ pub fn no_write_is_lost_while_tiers_change(tier: &Tier) {
         let direct_batches = consumer.batches().0;
         wait_until("the tier to take over", || consumer.batches().0 > direct_batches + 10);
     });
+}
+
+pub fn a_channel_goes_on_while_slabs_are_prepared_in_steps(tier: &Tier) {
+    let (_producer, consumer) = lease(tier, &[0, 1]);
+    let (place, bytes) = (extent(1, 0, 1000), pattern(1, 1000));
+    let mut first = Channel::open_over_tcp(&consumer.link).unwrap();
+    assert_eq!([(); 2].map(|()| consumer.link.prepare_slabs(Instant::now())), [false, true]);
+    assert!(run_on(&mut first, &[(place, Some(&bytes))])[0].is_some() && first.is_outdated());
+
+    let mut second = consumer.open_channel();
+    assert_eq!(run_on(&mut second, &[(place, None)]), [Some(bytes)]);
+    assert_eq!((consumer.batches(), second.is_outdated()), ((1, 1), false));
 }
 
 pub fn a_producer_without_the_fabric_is_reached_by_tcp(tier: &Tier) {

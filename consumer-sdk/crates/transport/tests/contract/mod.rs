@@ -107,6 +107,7 @@ mod over_fabric {
     cases! { super::fabric();
         fallback::tcp_takes_over_and_hands_back,
         fallback::no_write_is_lost_while_tiers_change,
+        fallback::a_channel_goes_on_while_slabs_are_prepared_in_steps,
         fallback::a_producer_without_the_fabric_is_reached_by_tcp,
     }
 }
