@@ -90,6 +90,10 @@ impl Grant {
         drop(slab); // Unmapping takes a while, and the lock is released by now.
     }
 
+    pub fn is_on_device(&self, slab_id: u32) -> bool {
+        self.memory.read().slabs.get(&slab_id).is_some_and(|slab| !slab.is_ram())
+    }
+
     pub fn shared_bytes(&self) -> u64 {
         self.memory.read().slabs.values().map(Slab::shared_bytes).sum()
     }

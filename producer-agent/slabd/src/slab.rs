@@ -33,6 +33,10 @@ impl Slab {
         if self.0.is_ram() { crate::numa::bind(self.0.start(), LENGTH, node) } else { Ok(()) }
     }
 
+    pub fn is_ram(&self) -> bool {
+        self.0.is_ram()
+    }
+
     pub fn shared_bytes(&self) -> u64 {
         self.0.shared_bytes()
     }

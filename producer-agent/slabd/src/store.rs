@@ -42,6 +42,13 @@ struct Books {
     unreported: bool,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Among {
+    All,
+    /// Taking a slab on a device gives the owner no memory.
+    Ram,
+}
+
 impl Store {
     pub fn new(meter: Arc<Meter>, site: Option<Arc<Site>>, sources: Sources) -> Self {
         let books = Mutex::new(Books { site, sources, ..Books::default() });
@@ -52,8 +59,8 @@ impl Store {
         self.books.lock().tenancies.get(grant_id).map(|tenancy| Arc::clone(&tenancy.grant))
     }
 
-    pub fn has_slabs(&self) -> bool {
-        self.books.lock().slabs().next().is_some()
+    pub fn has_slabs_in_ram(&self) -> bool {
+        self.books.lock().slabs_among(Among::Ram).next().is_some()
     }
 
     pub fn take_new_watch(&self) -> Option<Watch> {
@@ -74,7 +81,8 @@ impl Store {
             }
             Command::Shrink { keep_slabs, notice_seconds } => {
                 let excess = books.slabs().count().saturating_sub(keep_slabs);
-                books.revoke_while(after(now, notice_seconds), now, |_, taken| taken < excess);
+                let deadline = after(now, notice_seconds);
+                books.revoke_while(Among::All, deadline, now, |_, taken| taken < excess);
             }
             Command::Watch { watch } => books.new_watch = Some(watch),
             Command::Status => {}
@@ -97,7 +105,9 @@ impl Store {
         let resident_bytes = books.resident_bytes();
         let (least_slabs, goal_bytes) = match need {
             Need::Bytes(bytes) => (1, resident_bytes.saturating_sub(bytes)),
-            Need::Stalled => (books.slabs().count().div_ceil(STALL_DIVISOR), u64::MAX),
+            Need::Stalled => {
+                (books.slabs_among(Among::Ram).count().div_ceil(STALL_DIVISOR), u64::MAX)
+            }
         };
         // What a store should have given back already goes before anything that is leased.
         books.tenancies.values().for_each(Tenancy::fit_store_now);
@@ -108,7 +118,7 @@ impl Store {
         };
         let more =
             |books: &Books, taken| taken < least_slabs || books.resident_bytes() > goal_bytes;
-        books.pressure_slabs += books.revoke_while(now, now, more) as u64;
+        books.pressure_slabs += books.revoke_while(Among::Ram, now, now, more) as u64;
         self.report(&mut books);
     }
 
@@ -156,6 +166,12 @@ impl Books {
     fn slabs(&self) -> impl Iterator<Item = (&String, u32, Option<Instant>)> {
         self.tenancies.iter().flat_map(|(grant_id, tenancy)| {
             tenancy.slabs.iter().map(move |(&slab_id, &deadline)| (grant_id, slab_id, deadline))
+        })
+    }
+
+    fn slabs_among(&self, among: Among) -> impl Iterator<Item = (&String, u32, Option<Instant>)> {
+        self.slabs().filter(move |&(grant_id, slab_id, _)| {
+            among == Among::All || !self.tenancies[grant_id].grant.is_on_device(slab_id)
         })
     }
 
@@ -212,13 +228,14 @@ impl Books {
     /// however many grants that is spread over, and each gives its newest slab, the least filled.
     fn revoke_while(
         &mut self,
+        among: Among,
         deadline: Instant,
         now: Instant,
         more: impl Fn(&Self, usize) -> bool,
     ) -> usize {
         let mut leaving = Vec::new();
         let mut by_account: BTreeMap<&str, Vec<(u32, String)>> = BTreeMap::new();
-        for (grant_id, slab_id, deadline) in self.slabs() {
+        for (grant_id, slab_id, deadline) in self.slabs_among(among) {
             let slab = (slab_id, grant_id.clone());
             match deadline {
                 Some(deadline) => leaving.push((deadline, slab)),
@@ -244,5 +261,38 @@ impl Books {
             taken += 1;
         }
         taken
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{env, fs};
+
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn pressure_spares_slabs_on_a_device() {
+        let path = env::temp_dir().join(format!("memtrade-device-{}", std::process::id()));
+        fs::File::create(&path).unwrap().set_len(2 * u64::from(SLAB_BYTES)).unwrap();
+        let fabric = from_value(json!({"kind": "dax", "name": "pool", "device": path})).unwrap();
+        let sources = Sources::open(&[fabric], None).unwrap();
+        fs::remove_file(path).unwrap();
+        let store = Store::new(Arc::new(Meter::new(1 << 30)), None, sources);
+        let grants = [("device", Some("dax:pool")), ("ram", None)].map(|(grant_id, fabric)| {
+            json!({
+                "grant_id": grant_id, "account_id": "account", "secret": "00".repeat(32),
+                "slab_ids": [0], "revocations": [], "expires_in_seconds": 3600, "kind": "slabs",
+                "fabric": fabric,
+            })
+        });
+        let assign = json!({"command": "assign", "grants": grants, "limit_slabs": 2, "version": 1});
+        store.apply(from_value(assign).unwrap(), Instant::now());
+        assert!(store.has_slabs_in_ram());
+
+        store.relieve(Need::Bytes(u64::MAX), Instant::now());
+        let held: Vec<_> = store.next_status().grants.into_iter().map(|it| it.slab_ids).collect();
+        assert_eq!((held, store.has_slabs_in_ram()), (vec![vec![0], vec![]], false));
     }
 }

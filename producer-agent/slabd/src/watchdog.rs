@@ -19,7 +19,7 @@ pub fn run(store: &Store, mut watch: Watch) {
         store.enforce_deadlines(now);
         watch = store.take_new_watch().unwrap_or(watch);
         let mut pause_seconds = LONGEST_PAUSE_SECONDS;
-        if store.has_slabs() {
+        if store.has_slabs_in_ram() {
             let reading = watch.read(store.resident_bytes(), now);
             // The kernel's counters lag, so the very same shortfall may not show our answer yet.
             let is_stale = |need| answered.is_some_and(|(last, at)| last == need && now < at + LAG);
