@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from memtrade_cli.commands.swap_on import swap_store
 from memtrade_cli.swap.reach import why_out_of_reach
 from tests.support.commands import Shell
 
@@ -105,3 +106,10 @@ def test_swap_needs_no_extra():
     imported = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "memtrade_producer.swap" in imported
     assert not {"prometheus_client", "numpy", "sqlalchemy"} & set(imported)
+
+
+@pytest.mark.parametrize(("transport", "kinds"), [("auto", ["rdma"]), ("cxl", ["host"])])
+def test_swap_prefers_its_own_machine_only_if_told_to(monkeypatch, transport, kinds):
+    monkeypatch.setenv("MEMTRADE_FABRICS", "host,rdma")
+    store = swap_store("64MiB", None, pool=None, spill="none", transport=transport)
+    assert [fabric["kind"] for fabric in store["request"]["fabrics"]] == kinds

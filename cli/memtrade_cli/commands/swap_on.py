@@ -48,7 +48,12 @@ def swap_store(size: str, config: Path | None, *, pool: str | None, **flags: Any
         raise InvalidInput(f"swap cannot be {size}; ask for 1MiB or more")
     usual_pool_bytes = min(int(size_bytes * POOL_SHARE), MAX_DEFAULT_POOL_BYTES)
     pool_size = usual_pool_bytes if pool is None else pool
-    return server.store_settings(size, config, pool=pool_size, **flags)
+    store = server.store_settings(size, config, pool=pool_size, **flags)
+    request = store["request"]
+    if "tier" not in request:
+        # It would prefer this machine's own producer, whose slabs go just when swap is needed.
+        request["fabrics"] = [fabric for fabric in request["fabrics"] if fabric["kind"] != "host"]
+    return store
 
 
 def swap_settings(broker: BrokerClient, store: dict[str, Any]) -> dict[str, Any]:
