@@ -5,7 +5,9 @@ use std::io;
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, Weak, mpsc};
+use std::thread;
+use std::time::Duration;
 
 use memtrade_tier::{Host, Memory, Session, Tenant};
 use memtrade_wire::SLAB_BYTES;
@@ -15,6 +17,8 @@ use super::file::SlabFile;
 use super::sweeper::Sweeper;
 use super::{Offer, Question, Ticket};
 use crate::talk::{decode, encode, failure};
+
+const LONGEST_REVOCATION: Duration = Duration::from_millis(500);
 
 pub struct MemfdHost {
     counter: Arc<Counter>,
@@ -81,9 +85,27 @@ unsafe impl Memory for MemfdMemory {
 }
 
 impl Drop for MemfdMemory {
+    /// A consumer that stalls a `write` to the file holds up the hole, but not other slabs' return.
     fn drop(&mut self) {
-        self.file.revoke();
-        self.sweeper.forget(self.file.as_fd());
+        let (file, sweeper) = (self.file.clone(), self.sweeper.clone());
+        finish_or_leave(LONGEST_REVOCATION, move || {
+            file.revoke();
+            sweeper.forget(file.as_fd());
+        });
+    }
+}
+
+/// Waits for `work`, but after `patience` leaves it to go on alone.
+fn finish_or_leave(patience: Duration, work: impl Fn() + Clone + Send + 'static) {
+    let (until_done, done) = mpsc::channel::<()>();
+    let own = work.clone();
+    let spawned = thread::Builder::new().name("mapped-revoke".into()).spawn(move || {
+        own();
+        drop(until_done);
+    });
+    match spawned {
+        Ok(_) => drop(done.recv_timeout(patience)),
+        Err(_) => work(),
     }
 }
 
@@ -130,5 +152,23 @@ impl Session for MemfdSession {
 impl Drop for MemfdSession {
     fn drop(&mut self) {
         self.withdraw_offer();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_revocation_that_is_held_up_is_left_to_finish() {
+        let (file_lock, (finish, finished)) = (Arc::new(Mutex::new(())), mpsc::channel());
+        let (stalled_write, lock) = (file_lock.lock().unwrap(), file_lock.clone());
+        finish_or_leave(Duration::from_millis(1), move || {
+            drop(lock.lock());
+            finish.send(()).unwrap();
+        });
+        assert!(finished.try_recv().is_err());
+        drop(stalled_write);
+        finished.recv().unwrap();
     }
 }
