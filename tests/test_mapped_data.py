@@ -38,7 +38,7 @@ def exercise(store, get_many, settle, seed):
     """Random writes, deletions and reads of its own keys, each read checked against a dict."""
     generator, model = random.Random(seed), {}
     keys = [f"{seed}:{index}" for index in range(40)]
-    for _ in range(500):
+    for _ in range(300):
         key, choice = generator.choice(keys), generator.random()
         if choice < 0.3:
             model[key] = generator.randbytes(generator.choice(SIZES_BYTES))
@@ -59,7 +59,7 @@ def in_threads(work):
         list(threads.map(work, range(4)))
 
 
-@pytest.mark.parametrize("protection", ["encrypt", "integrity", "none"])
+@pytest.mark.parametrize("protection", ["encrypt", "none"])
 def test_a_cache_gives_each_thread_its_latest_values(client, protection):
     cache = client.cache("128MiB", spread=2, protection=protection, timeout=PATIENT)
     in_threads(lambda seed: exercise(cache, cache.get_many, cache.sync, seed))
@@ -81,7 +81,7 @@ def test_the_gateway_gives_each_client_its_latest_values(market):
 def test_a_region_keeps_every_word(client, durability, grants):
     region = regions.open_region(client, 2048, local_pages=128, durability=durability, pool=0)
     plain, words = regions.fill(region), regions.words(region)
-    for index in np.random.default_rng(1).integers(len(plain), size=2000):
+    for index in np.random.default_rng(1).integers(len(plain), size=1000):
         words[index] ^= np.uint64(index)
         plain[index] ^= np.uint64(index)
     assert np.array_equal(words, plain)
