@@ -1,5 +1,6 @@
 """A running QEMU guest that takes commands from the host. See infra/lab/guest.sh."""
 
+import contextlib
 import functools
 import itertools
 import os
@@ -10,6 +11,8 @@ import subprocess
 import time
 from pathlib import Path
 
+from tests.support.ports import reserved_port
+
 ROOT = Path(__file__).parents[2]
 LAB = ROOT / "infra/lab"
 NEW_KERNEL, OLD_KERNEL = KERNELS = ("6.12", "6.1")
@@ -18,6 +21,7 @@ LIFETIME_SECONDS = 3600
 SLOW_DISK_LIMITS = f"throttling.iops-total=500,throttling.bps-total={32 << 20}"
 # The guest's network is cut off from everything but these ports, which lead where a test says.
 FORWARD_HOST, FORWARD_PORTS = "10.0.2.100", range(7000, 7016)
+GUEST_HOST = "10.0.2.15"
 KERNEL_TROUBLE = re.compile(
     r"BUG[: ]|WARNING:|Oops|general protection|blocked for more than|detected stall|Bad page"
     r"|Bad swap|allocation failure|Killed process|-error on swap|I/O error|list_\w+ corruption"
@@ -141,6 +145,10 @@ class Guest:
             f"guestfwd=tcp:{FORWARD_HOST}:{number}-cmd:{self._forwards}/{number}"
             for number in FORWARD_PORTS
         )
+        self._held = contextlib.ExitStack()
+        # This port of the host's loopback leads to the same one of the guest.
+        self.inbound_port = inbound = self._held.enter_context(reserved_port())
+        forwards += f",hostfwd=tcp:127.0.0.1:{inbound}-{GUEST_HOST}:{inbound}"
         network = (
             f"-netdev user,id=network,restrict=on,ipv6=off,{forwards}"
             " -device virtio-net-pci,bus=pcie.0,netdev=network,romfile="
@@ -176,6 +184,7 @@ class Guest:
         self._process.terminate()
         self._process.wait(60)
         os.close(self._requests)
+        self._held.close()
 
     def wait_until(self, condition, what="a condition", timeout=120, interval=0.02):
         """Returns the first true value of `condition()`, which is called on the host."""
@@ -222,7 +231,7 @@ class Guest:
 
     def connect_network(self):
         self.output(
-            "modprobe virtio_net; ip address replace 10.0.2.15/24 dev eth0; ip link set eth0 up"
+            f"modprobe virtio_net; ip address replace {GUEST_HOST}/24 dev eth0; ip link set eth0 up"
         )
 
     def forward(self, host_port):

@@ -64,6 +64,7 @@ class Lab:
         try:
             for guest in self._running:
                 guest.kill_background()
+                guest.close_forwards()
                 guest.check_log()
             reusable = session.testsfailed == failures
         finally:

@@ -39,8 +39,13 @@ def fabric_guest(lab, request):
 
 
 @pytest.fixture
-def ivshmem_guests(lab, request):
+def ivshmem_file(lab):
+    return lab.builds / "ivshmem"
+
+
+@pytest.fixture
+def ivshmem_guests(lab, ivshmem_file, request):
     """Two guests that map the same memory."""
-    machine = ivshmem_machine(lab.builds / "ivshmem")
+    machine = ivshmem_machine(ivshmem_file)
     with lab.lending(request.session, machine, machine) as guests:
         yield guests
