@@ -14,6 +14,9 @@ use super::{PATIENCE, Tier, extent, pattern, wait_until};
 /// Long enough that a revocation is likely to fall inside a copy.
 const LONG_BYTES: usize = 128 << 10;
 
+/// Gives what a step brought back, if it succeeded.
+type Attempt<'a> = Box<dyn FnMut(Step<'_>) -> Option<Vec<u8>> + 'a>;
+
 pub fn revocation_in_mid_read_gives_misses(tier: &Tier) {
     let mut producer = Producer::start(tier);
     // A grant for each round, since a tier that fails is rested.
@@ -133,7 +136,7 @@ fn check_stale_key(tier: &Tier, must_fail: bool, take_back: impl Fn(Producer) ->
         let (producer, former) = lease(tier, &[0]);
         let mut line = former.open_writer();
         former.exchange(&mut line, (place, Some(&formers))).unwrap().expect("the slab is there");
-        let mut attempt: Box<dyn FnMut(Step<'_>) -> Option<Vec<u8>>> = if tier.is_some() {
+        let mut attempt: Attempt<'_> = if tier.is_some() {
             let (socket, lane) = line.into_parts(&former.link).unwrap();
             let mut lane = lane.expect("the tier works");
             Box::new(move |step| {
