@@ -1,9 +1,12 @@
 //! Work that goes on in another thread while a case does something to it.
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::thread;
 
 use super::wait_until;
+
+const STALL_MICROSECONDS: u32 = 50_000;
 
 struct SetOnDrop<'a>(&'a AtomicBool);
 
@@ -33,4 +36,26 @@ pub fn during<T>(mut work: impl FnMut() + Send, event: impl FnOnce() -> T) -> T 
         let_it_work();
         outcome
     })
+}
+
+/// Like [`during`], but the worker stops for a moment, wherever it is, as the event starts.
+pub fn during_a_stall(mut work: impl FnMut() + Send, event: impl FnOnce()) {
+    extern "C" fn stall(_: libc::c_int) {
+        // SAFETY: it only makes a system call, as a signal handler may.
+        unsafe { libc::usleep(STALL_MICROSECONDS) };
+    }
+    let worker = OnceLock::new();
+    let work = || {
+        // SAFETY: it has no preconditions.
+        worker.get_or_init(|| unsafe { libc::gettid() });
+        work();
+    };
+    during(work, || {
+        // SAFETY: the handler touches no memory, and a thread that has ended is only an error.
+        unsafe {
+            libc::signal(libc::SIGUSR1, stall as *const () as libc::sighandler_t);
+            libc::syscall(libc::SYS_tgkill, libc::getpid(), *worker.get().unwrap(), libc::SIGUSR1);
+        }
+        event();
+    });
 }

@@ -82,6 +82,7 @@ macro_rules! every_tier {
             moving_data::a_channel_keeps_the_order_asked,
             moving_data::a_new_slab_is_reached_in_mid_lease,
             revocation::revocation_in_mid_read_gives_misses,
+            revocation::a_read_that_a_revocation_cuts_short_is_a_miss,
             revocation::revocation_in_mid_write_spares_the_next_holder,
             revocation::a_channel_answers_every_task_through_a_revocation,
             revocation::a_notice_reaches_a_busy_writer,

@@ -4,14 +4,14 @@ use std::io;
 use std::time::Instant;
 
 use memtrade_tier::{Batch, Lane};
-use memtrade_wire::frame::Outcome;
+use memtrade_wire::frame::{Kind, MAX_DATA_BYTES, Outcome};
 
 use super::consumer::{Consumer, GRANT, Step, lease, run_on};
-use super::load::during;
+use super::load::{during, during_a_stall};
 use super::producer::Producer;
-use super::{PATIENCE, Tier, extent, pattern, wait_until};
+use super::{PATIENCE, Tier, deadline, extent, pattern, wait_until};
+use crate::reply::Reply;
 
-/// Long enough that a revocation is likely to fall inside a copy.
 const LONG_BYTES: usize = 128 << 10;
 
 /// Gives what a step brought back, if it succeeded.
@@ -20,7 +20,7 @@ type Attempt<'a> = Box<dyn FnMut(Step<'_>) -> Option<Vec<u8>> + 'a>;
 pub fn revocation_in_mid_read_gives_misses(tier: &Tier) {
     let mut producer = Producer::start(tier);
     // A grant for each round, since a tier that fails is rested.
-    for (round, grant_id) in (0..).zip(["a", "b", "c", "d", "e"]) {
+    for (round, grant_id) in (0..).zip(["a", "b"]) {
         let consumer = Consumer::join(tier, &mut producer, grant_id, &[0, 1]);
         let (stays, goes) = (extent(0, 0, 1000), extent(1, 0, LONG_BYTES));
         let (staying, going) = (pattern(round, 1000), pattern(round + 100, LONG_BYTES));
@@ -41,6 +41,30 @@ pub fn revocation_in_mid_read_gives_misses(tier: &Tier) {
         if round == 0 {
             consumer.assert_tier_recovers(stays, &pattern(7, 1000));
         }
+        producer.end(grant_id);
+    }
+}
+
+/// The reader does little but copy, so it is nearly always stalled in the middle of a copy.
+pub fn a_read_that_a_revocation_cuts_short_is_a_miss(tier: &Tier) {
+    let mut producer = Producer::start(tier);
+    let (place, bytes) = (extent(0, 0, MAX_DATA_BYTES), pattern(1, MAX_DATA_BYTES));
+    for grant_id in ["a", "b", "c", "d"] {
+        let consumer = Consumer::join(tier, &mut producer, grant_id, &[0]);
+        let mut line = consumer.open_writer();
+        consumer.exchange(&mut line, (place, Some(&bytes))).unwrap().unwrap();
+        assert_eq!(consumer.batches().1 == 0, tier.is_some());
+        let read = || {
+            line.send(&consumer.link, Kind::Read, [place].into_iter(), [], deadline()).unwrap();
+            let Ok(Reply::Done(mut results)) = line.receive(&consumer.link, deadline()) else {
+                panic!("the read has no answer");
+            };
+            let is_whole = |found: &[u8]| {
+                (2048..bytes.len()).step_by(16 << 10).all(|at| found[at] == bytes[at])
+            };
+            assert!(results.take(bytes.len()).is_none_or(is_whole), "it read a freed page");
+        };
+        during_a_stall(read, || producer.revoke(grant_id, 0, 0.0));
         producer.end(grant_id);
     }
 }
