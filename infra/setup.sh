@@ -67,10 +67,22 @@ find_rust() {
     return 1
 }
 
+# Prints apt's package of a recent Rust, if it has one. Debian 12's is cargo-web.
+recent_rust_package() {
+    local package version
+    # Installing one would remove a cargo that apt has installed already.
+    have apt-cache && ! have cargo || return
+    for package in cargo cargo-web; do
+        version=$(LC_ALL=C apt-cache policy $package | sed -n 's/^ *Candidate: \([0-9.]\+\).*/\1/p')
+        at_least "${version:-0}" "$RUST_NEEDED" && echo $package && return
+    done
+    return 1
+}
+
 can_compile_c() { echo '#include <stdlib.h>' | "${CC:-cc}" -fsyntax-only -x c - 2>/dev/null; }
 
 check_tools() {
-    local python lacking=() packages=() commands=()
+    local python package lacking=() packages=() commands=()
     PATH=$TOOLS/rust-bin:$PATH
     if ! python=$(find_python); then
         lacking+=("Python 3.11 or later") packages+=(python3 python3-venv)
@@ -82,6 +94,8 @@ check_tools() {
         lacking+=("Rust $RUST_NEEDED or later")
         if have rustup; then
             commands+=("rustup update stable" "rustup default stable")
+        elif package=$(recent_rust_package); then
+            packages+=("$package" ca-certificates)
         else
             have curl || packages+=(curl ca-certificates)
             commands+=("curl -sSf https://sh.rustup.rs | sh -s -- -y")

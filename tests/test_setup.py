@@ -69,3 +69,16 @@ def test_a_recent_rust_off_the_path_is_used(check_tools, tmp_path):
     fake_cargo(tmp_path / ".cargo/bin", "1.100.0")
     assert "Rust" not in check_tools().stderr
     assert (tmp_path / ".tools/rust-bin").resolve() == tmp_path / ".cargo/bin"
+
+
+@pytest.mark.parametrize(("offered", "source"), [("1.100.0", "cargo-web"), ("1.85.0", "rustup")])
+def test_rust_comes_from_apt_if_that_has_a_recent_one(check_tools, tmp_path, offered, source):
+    (tmp_path / "bin/cargo").unlink()
+    apt_cache = tmp_path / "bin/apt-cache"
+    apt_cache.write_text(
+        f"#!/bin/sh\n[ $2 = cargo ] && version=0.66.0 || version={offered}\n"
+        'echo "  Candidate: $version+dfsg1-1~deb12u2"'
+    )
+    apt_cache.chmod(0o755)
+    install_line = check_tools().stderr.splitlines()[-1]
+    assert [name for name in ("cargo-web", "rustup") if name in install_line] == [source]
