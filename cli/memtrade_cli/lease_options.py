@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeVar, cast
 import typer
 
 from memtrade_cli.amounts import format_chance, format_slabs
+from memtrade_cli.flags import option
 from memtrade_protocol import fabrics, models, units
 from memtrade_protocol.durability import parse_durability
 from memtrade_protocol.errors import InvalidInput
@@ -37,14 +38,10 @@ class Tier(StrEnum):
         return None if self is Tier.auto else cast(common.Tier, self.value)
 
 
-def _option(metavar: str, help_text: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=help_text)
-
-
 SizeArgument = Annotated[
     str, typer.Argument(metavar="SIZE", help="Such as 512MiB or 2g; rounded up to 64 MiB slabs.")
 ]
-DurationOption = Annotated[str, _option("DURATION", "The term, such as 10m or 1h30m.")]
+DurationOption = Annotated[str, option("DURATION", "The term, such as 10m or 1h30m.")]
 KindOption = Annotated[
     Kind,
     typer.Option(
@@ -58,23 +55,23 @@ TierOption = Annotated[
         help="auto prefers a fast tier at the price of tcp. MEMTRADE_FABRICS lists this machine's.",
     ),
 ]
-MinSizeOption = Annotated[str | None, _option("SIZE", "Accept this little. Default: all of it.")]
+MinSizeOption = Annotated[str | None, option("SIZE", "Accept this little. Default: all of it.")]
 ZoneOption = Annotated[
     str | None,
-    _option("ZONE", "Default: MEMTRADE_ZONE, or the market's only zone.", "--zone"),
+    option("ZONE", "Default: MEMTRADE_ZONE, or the market's only zone.", "--zone"),
 ]
-SpreadOption = Annotated[int, _option("N", "Use at least this many machines.")]
+SpreadOption = Annotated[int, option("N", "Use at least this many machines.")]
 DurabilityOption = Annotated[
     str | None,
-    _option("D", "ec:K+R, replicas:N or disk. SIZE is then what it holds; redundancy is extra."),
+    option("D", "ec:K+R, replicas:N or disk. SIZE is then what it holds; redundancy is extra."),
 ]
-RiskOption = Annotated[str | None, _option("SHARE", "Accepted risk of revocation, such as 1%.")]
-MaxPriceOption = Annotated[str | None, _option("USD", "The most to pay per GiB-hour.")]
-MaxLatencyOption = Annotated[str | None, _option("DURATION", "The slowest round trip, as in 2ms.")]
-BandwidthOption = Annotated[str | None, _option("RATE", "Reserve and enforce this, as in 1Gbit/s.")]
+RiskOption = Annotated[str | None, option("SHARE", "Accepted risk of revocation, such as 1%.")]
+MaxPriceOption = Annotated[str | None, option("USD", "The most to pay per GiB-hour.")]
+MaxLatencyOption = Annotated[str | None, option("DURATION", "The slowest round trip, as in 2ms.")]
+BandwidthOption = Annotated[str | None, option("RATE", "Reserve and enforce this, as in 1Gbit/s.")]
 WeightOption = Annotated[
     list[str] | None,
-    _option("NAME=N", f"Weigh one of {WEIGHT_NAMES} in placement. Each is 1; may be repeated."),
+    option("NAME=N", f"Weigh one of {WEIGHT_NAMES} in placement. Each is 1; may be repeated."),
 ]
 
 

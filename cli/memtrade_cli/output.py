@@ -1,13 +1,10 @@
-"""The options and reports that commands share. A plain string is never read as Rich markup."""
+"""What commands print. A plain string is never read as Rich markup."""
 
 import json
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime
-from pathlib import Path
-from typing import Annotated
 
-import typer
 from pydantic_core import to_jsonable_python
 from rich import box
 from rich.console import Console
@@ -16,42 +13,8 @@ from rich.text import Text
 
 from memtrade_protocol.logs import redact_tokens
 
-CONNECTION_PANEL = "Connection"
 # A pipe has no width, and folding an id there would break grep.
 PIPE_WIDTH_COLUMNS = 10_000
-
-JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON in place of the report.")]
-ReportOption = Annotated[
-    Path | None,
-    typer.Option("--report", metavar="FILE", help="Also write one HTML page with plots."),
-]
-UrlOption = Annotated[
-    str | None,
-    typer.Option(
-        "--url",
-        metavar="URL",
-        help="The broker. Default: MEMTRADE_URL.",
-        rich_help_panel=CONNECTION_PANEL,
-    ),
-]
-TokenOption = Annotated[
-    str | None,
-    typer.Option(
-        "--token",
-        metavar="TOKEN",
-        help="Default: MEMTRADE_TOKEN, which unlike a flag is hidden from other users.",
-        rich_help_panel=CONNECTION_PANEL,
-    ),
-]
-ConfigOption = Annotated[
-    Path | None,
-    typer.Option(
-        "--config",
-        metavar="FILE",
-        help="A TOML file of settings. Default: ~/.config/memtrade/config.toml.",
-        rich_help_panel=CONNECTION_PANEL,
-    ),
-]
 
 
 def make_console(*, stderr: bool = False) -> Console:

@@ -13,7 +13,7 @@ from memtrade_cli.commands.account_arguments import (
     find_account,
 )
 from memtrade_cli.connection import connect
-from memtrade_cli.output import ConfigOption, JsonOption, TokenOption, UrlOption
+from memtrade_cli.flags import ConfigOption, JsonOption, TokenOption, UrlOption
 from memtrade_protocol import models
 from memtrade_protocol.client import BrokerClient
 from memtrade_protocol.units import format_usd, parse_usd

@@ -9,7 +9,7 @@ import typer
 from memtrade_cli import output
 from memtrade_cli.commands.account_arguments import OwnAccountArgument, find_account
 from memtrade_cli.connection import connect
-from memtrade_cli.output import ConfigOption, JsonOption, TokenOption, UrlOption
+from memtrade_cli.flags import ConfigOption, JsonOption, TokenOption, UrlOption
 from memtrade_protocol import models
 from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.units import format_usd

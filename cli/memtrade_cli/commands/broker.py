@@ -9,7 +9,8 @@ import typer
 
 from memtrade_cli.commands import broker_audit, broker_backup
 from memtrade_cli.extras import needs_extra
-from memtrade_cli.output import ConfigOption, JsonOption, print_json, print_line
+from memtrade_cli.flags import ConfigOption, JsonOption
+from memtrade_cli.output import print_json, print_line
 from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.text import decode_text
 

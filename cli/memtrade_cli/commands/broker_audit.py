@@ -9,15 +9,8 @@ import typer
 
 from memtrade_cli.commands.account_arguments import find_account
 from memtrade_cli.connection import connect
-from memtrade_cli.output import (
-    ConfigOption,
-    JsonOption,
-    TokenOption,
-    UrlOption,
-    print_json,
-    print_line,
-    print_table,
-)
+from memtrade_cli.flags import ConfigOption, JsonOption, TokenOption, UrlOption
+from memtrade_cli.output import print_json, print_line, print_table
 from memtrade_protocol.client import BrokerClient
 from memtrade_protocol.models.audit import AuditEntry
 from memtrade_protocol.units import format_usd, parse_duration

@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from memtrade_cli.extras import needs_extra
-from memtrade_cli.output import ConfigOption, JsonOption, print_json, print_line
+from memtrade_cli.flags import ConfigOption, JsonOption
+from memtrade_cli.output import print_json, print_line
 
 app = typer.Typer()
 

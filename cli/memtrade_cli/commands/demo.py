@@ -9,8 +9,8 @@ import typer
 
 from memtrade_cli import output
 from memtrade_cli.extras import require_market_extras
+from memtrade_cli.flags import JsonOption
 from memtrade_cli.interrupts import interrupt_on_termination
-from memtrade_cli.output import JsonOption
 from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.units import parse_duration
 

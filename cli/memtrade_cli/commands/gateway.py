@@ -1,28 +1,34 @@
 """`memtrade gateway`: checks the flags, then becomes the gateway's own executable."""
 
 import ipaddress
-import json
 import os
 import re
 import resource
-import signal
 import socket
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated
 
 import typer
 
+from memtrade_cli import handover
 from memtrade_cli import lease_options as options
 from memtrade_cli.amounts import format_slabs
 from memtrade_cli.connection import chosen_zone, connect
-from memtrade_cli.output import CONNECTION_PANEL, ConfigOption, JsonOption, TokenOption, UrlOption
+from memtrade_cli.flags import (
+    AllowHttpOption,
+    CaFileOption,
+    ConfigOption,
+    JsonOption,
+    LogFormatOption,
+    TokenOption,
+    UrlOption,
+    option,
+)
 from memtrade_cli.transports import Transport, TransportOption
 from memtrade_protocol import units
 from memtrade_protocol.errors import InvalidInput
-from memtrade_protocol.executables import find_executable
 from memtrade_protocol.fabrics import consumer_fabrics, described
-from memtrade_protocol.logs import LogFormat
 from memtrade_protocol.models.common import MAX_SLABS
 from memtrade_protocol.settings import Settings
 
@@ -49,29 +55,25 @@ class Policy(StrEnum):
     fifo = "fifo"
 
 
-def _option(metavar: str, help_text: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=help_text)
-
-
 @app.command()
 def gateway(
-    size: Annotated[str, _option("SIZE", "The most to lease, such as 4GiB.", "--size")],
+    size: Annotated[str, option("SIZE", "The most to lease, such as 4GiB.", "--size")],
     port: Annotated[int, typer.Option(min=0, max=MAX_PORT, help="0 picks a free one.")] = 6379,
-    host: Annotated[str, _option("ADDRESS", "Any but loopback needs a password.")] = "127.0.0.1",
+    host: Annotated[str, option("ADDRESS", "Any but loopback needs a password.")] = "127.0.0.1",
     password: Annotated[
-        str | None, _option("TEXT", f"Default: {PASSWORD_VARIABLE}, which is safer than a flag.")
+        str | None, option("TEXT", f"Default: {PASSWORD_VARIABLE}, which is safer than a flag.")
     ] = None,
-    password_file: Annotated[Path | None, _option("FILE", "Read the password from here.")] = None,
+    password_file: Annotated[Path | None, option("FILE", "Read the password from here.")] = None,
     min_size: Annotated[
-        str | None, _option("SIZE", "Always hold this much. Default: one slab per machine.")
+        str | None, option("SIZE", "Always hold this much. Default: one slab per machine.")
     ] = None,
     transport: TransportOption = Transport.auto,
     policy: Annotated[Policy, typer.Option(help="What to evict when full.")] = Policy.adaptive,
-    local: Annotated[str, _option("SIZE", "Keep this much of the hottest data here too.")] = "0",
-    timeout: Annotated[str, _option("DURATION", "How long to wait for a producer.")] = "1s",
+    local: Annotated[str, option("SIZE", "Keep this much of the hottest data here too.")] = "0",
+    timeout: Annotated[str, option("DURATION", "How long to wait for a producer.")] = "1s",
     max_clients: Annotated[int, typer.Option(min=1, help="Refuse further connections.")] = 10_000,
     max_buffers: Annotated[
-        str, _option("SIZE", "Local memory for all clients' waiting requests and replies.")
+        str, option("SIZE", "Local memory for all clients' waiting requests and replies.")
     ] = "1GiB",
     duration: options.DurationOption = "10m",
     name: Annotated[str, typer.Option(help="A label for lists and bills.")] = "gateway",
@@ -82,32 +84,16 @@ def gateway(
     max_latency: options.MaxLatencyOption = None,
     bandwidth: options.BandwidthOption = None,
     weight: options.WeightOption = None,
-    queue: Annotated[str, _option("DURATION", "How long to wait for supply at the start.")] = "0s",
+    queue: Annotated[str, option("DURATION", "How long to wait for supply at the start.")] = "0s",
     metrics_listen: Annotated[
-        str | None, _option("HOST:PORT", "Serve Prometheus metrics here, with no password.")
+        str | None, option("HOST:PORT", "Serve Prometheus metrics here, with no password.")
     ] = None,
-    log_format: Annotated[
-        LogFormat | None, typer.Option(help="Default: MEMTRADE_LOG_FORMAT, then text.")
-    ] = None,
+    log_format: LogFormatOption = None,
     as_json: JsonOption = False,
     url: UrlOption = None,
     token: TokenOption = None,
-    allow_http: Annotated[
-        bool,
-        typer.Option(
-            "--allow-http",
-            help="Send the token over plain HTTP to another machine.",
-            rich_help_panel=CONNECTION_PANEL,
-        ),
-    ] = False,
-    ca_file: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FILE",
-            help="The authorities to trust for the broker, in place of the system's.",
-            rich_help_panel=CONNECTION_PANEL,
-        ),
-    ] = None,
+    allow_http: AllowHttpOption = False,
+    ca_file: CaFileOption = None,
     config: ConfigOption = None,
 ) -> None:
     """Serve Redis clients from encrypted, leased memory, until interrupted.
@@ -146,17 +132,12 @@ def gateway(
         "timeout_seconds": _parse_timeout(timeout),
         "max_clients": _allow_clients(max_clients),
         "max_buffer_bytes": _parse_local_size("--max-buffers", max_buffers, MIN_BUFFER_BYTES),
-        "stops_on_hangup": signal.getsignal(signal.SIGHUP) != signal.SIG_IGN,
         "prints_json": as_json,
     }
     with connect(url, token, config, allow_http=allow_http or None, ca_file=ca_file) as broker:
-        settings |= {
-            "url": broker.url,
-            "token": broker.token,
-            "allow_http": broker.allow_http,
-            "ca_file": broker.ca_file and str(broker.ca_file),
-        }
-    _become_gateway(settings, Settings.load(config, log_format=log_format).log_format)
+        settings |= handover.common_settings(broker)
+    log_format = Settings.load(config, log_format=log_format).log_format
+    handover.become(EXECUTABLE, settings, log_format, PASSWORD_VARIABLE)
 
 
 def _least_slabs(size: str, min_size: str | None, spread: int) -> int:
@@ -239,14 +220,3 @@ def _allow_clients(wanted: int) -> int:
     files = max(soft, min(wanted + SPARE_DESCRIPTORS, hard))
     resource.setrlimit(resource.RLIMIT_NOFILE, (files, hard))
     return min(wanted, max(files - SPARE_DESCRIPTORS, files // 2))
-
-
-def _become_gateway(settings: dict[str, Any], log_format: LogFormat) -> NoReturn:
-    """The settings go on standard input, and so the secrets stay out of `ps`."""
-    executable = find_executable(EXECUTABLE)
-    descriptor = os.memfd_create("settings", 0)
-    os.pwrite(descriptor, json.dumps(settings).encode(), 0)
-    os.dup2(descriptor, 0)
-    secrets = {PASSWORD_VARIABLE, "MEMTRADE_TOKEN"}
-    environment = {name: value for name, value in os.environ.items() if name not in secrets}
-    os.execve(executable, [executable], environment | {"MEMTRADE_LOG_FORMAT": log_format})

@@ -12,7 +12,7 @@ from memtrade_cli import lease_options as options
 from memtrade_cli import output
 from memtrade_cli.amounts import counted, format_price, format_slabs
 from memtrade_cli.connection import chosen_zone, connect
-from memtrade_cli.output import ConfigOption, JsonOption, TokenOption, UrlOption
+from memtrade_cli.flags import ConfigOption, JsonOption, TokenOption, UrlOption
 from memtrade_protocol import models
 from memtrade_protocol.client import BrokerClient
 from memtrade_protocol.errors import InvalidInput, MemtradeError

@@ -8,8 +8,8 @@ import typer
 from memtrade_cli import output
 from memtrade_cli.amounts import format_price, format_slabs
 from memtrade_cli.connection import chosen_zone, connect
+from memtrade_cli.flags import ConfigOption, JsonOption, TokenOption, UrlOption
 from memtrade_cli.lease_options import Kind, KindOption, Tier, TierOption, ZoneOption
-from memtrade_cli.output import ConfigOption, JsonOption, TokenOption, UrlOption
 from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.models import Price, Quote
 from memtrade_protocol.units import format_usd

@@ -24,18 +24,11 @@ from memtrade_cli.commands.producer_harvest import (
     UnitOption,
     harvest,
     named_services,
-    option,
     print_services,
     start_logging,
 )
-from memtrade_cli.output import (
-    ConfigOption,
-    JsonOption,
-    TokenOption,
-    UrlOption,
-    print_json,
-    print_report,
-)
+from memtrade_cli.flags import ConfigOption, JsonOption, TokenOption, UrlOption, option
+from memtrade_cli.output import print_json, print_report
 from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.units import (
     SLAB_BYTES,

@@ -13,8 +13,9 @@ from memtrade_cli import output
 from memtrade_cli.amounts import format_price
 from memtrade_cli.commands import producer_stores
 from memtrade_cli.commands.producer_harvest import StateDirOption
+from memtrade_cli.flags import ConfigOption, JsonOption, TokenOption, UrlOption
 from memtrade_cli.interrupts import interrupt_on_termination
-from memtrade_cli.output import ConfigOption, JsonOption, TokenOption, UrlOption, cell
+from memtrade_cli.output import cell
 from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.units import (
     NANOUSD_PER_USD,

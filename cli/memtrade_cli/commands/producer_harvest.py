@@ -10,19 +10,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from memtrade_cli.output import ConfigOption, print_table, printable
+from memtrade_cli.flags import ConfigOption, option
+from memtrade_cli.output import print_table, printable
 from memtrade_protocol import logs
 from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.units import format_size, parse_duration
 
 if TYPE_CHECKING:
     from memtrade_producer.harvest.reports import Event, ServiceStatus
-
-
-def option(metavar: str, meaning: str, *names: str, panel: str | None = None) -> Any:
-    return typer.Option(
-        *names, metavar=metavar, help=meaning, show_default=False, rich_help_panel=panel
-    )
 
 
 def _harvesting(metavar: str, meaning: str, *names: str) -> Any:

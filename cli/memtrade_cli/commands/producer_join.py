@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from memtrade_cli.commands.producer_harvest import option
+from memtrade_cli.flags import option
 from memtrade_cli.output import print_line
 from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.text import decode_text
@@ -38,7 +38,7 @@ def join(
     no_start: Annotated[bool, typer.Option("--no-start", help="Leave the service alone.")] = False,
     allow_http: AllowHttpOption = False,
     ca_file: CaFileOption = None,
-    wait: Annotated[str, option("DURATION", "For a broker that is not up. Default: 10m.")] = "10m",
+    wait: Annotated[str, option("DURATION", "For a broker that is not up.")] = "10m",
     config: Annotated[
         Path | None,
         option("FILE", "The token is saved beside it. Default: /etc/memtrade/producer.toml."),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from memtrade_cli.commands.producer_harvest import option
+from memtrade_cli.flags import option
 from memtrade_cli.output import print_table
 from memtrade_protocol.units import SLAB_BYTES, format_size
 

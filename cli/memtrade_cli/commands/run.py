@@ -10,8 +10,16 @@ import typer
 from memtrade_cli import lease_options as options
 from memtrade_cli.commands import swap_on
 from memtrade_cli.connection import chosen_zone, connect
-from memtrade_cli.output import ConfigOption, TokenOption, UrlOption, print_error, print_line
-from memtrade_cli.swap import foreground, server
+from memtrade_cli.flags import (
+    AllowHttpOption,
+    CaFileOption,
+    ConfigOption,
+    TokenOption,
+    UrlOption,
+)
+from memtrade_cli.output import print_error, print_line
+from memtrade_cli.swap import foreground
+from memtrade_cli.swap import options as swap_options
 from memtrade_cli.transports import Transport, TransportOption
 from memtrade_protocol import units
 from memtrade_protocol.errors import InvalidInput, MemtradeError
@@ -35,16 +43,16 @@ def run(
     user: Annotated[
         str | None, typer.Option(metavar="NAME", help="Run the command as this user.")
     ] = None,
-    durability: server.DurabilityOption = None,
+    durability: swap_options.DurabilityOption = None,
     pool: swap_on.PoolOption = None,
-    spill: server.SpillOption = "auto",
+    spill: swap_options.SpillOption = "auto",
     transport: TransportOption = Transport.auto,
     zone: options.ZoneOption = None,
     max_price: options.MaxPriceOption = None,
     url: UrlOption = None,
     token: TokenOption = None,
-    allow_http: server.AllowHttpOption = False,
-    ca_file: server.CaFileOption = None,
+    allow_http: AllowHttpOption = False,
+    ca_file: CaFileOption = None,
     config: ConfigOption = None,
 ) -> None:
     """Run a program with --local memory here and the rest on leased swap.

@@ -7,7 +7,7 @@ import typer
 from memtrade_cli import output
 from memtrade_cli.amounts import counted, format_chance
 from memtrade_cli.extras import needs_extra
-from memtrade_cli.output import JsonOption
+from memtrade_cli.flags import JsonOption
 from memtrade_protocol.durability import parse_durability
 from memtrade_protocol.units import parse_share
 

@@ -8,7 +8,7 @@ import typer
 
 from memtrade_cli import output, trace_options
 from memtrade_cli.extras import needs_extra
-from memtrade_cli.output import JsonOption, ReportOption
+from memtrade_cli.flags import JsonOption, ReportOption
 from memtrade_cli.progress import progress_bar
 from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.units import format_duration, parse_duration, parse_share

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from memtrade_cli import output
-from memtrade_cli.output import JsonOption
+from memtrade_cli.flags import JsonOption
 from memtrade_cli.progress import progress_bar
 from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.units import format_duration, parse_duration, parse_share, parse_size

@@ -11,7 +11,7 @@ import typer
 from memtrade_cli import output
 from memtrade_cli import trace_options as traces
 from memtrade_cli.extras import needs_extra
-from memtrade_cli.output import JsonOption, ReportOption
+from memtrade_cli.flags import JsonOption, ReportOption
 from memtrade_cli.progress import progress_bar
 from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.units import (

@@ -7,14 +7,16 @@ import typer
 
 from memtrade_cli import lease_options as options
 from memtrade_cli.connection import chosen_zone, connect
-from memtrade_cli.output import (
+from memtrade_cli.flags import (
+    AllowHttpOption,
+    CaFileOption,
     ConfigOption,
     JsonOption,
     TokenOption,
     UrlOption,
-    print_json,
-    print_line,
 )
+from memtrade_cli.output import print_json, print_line
+from memtrade_cli.swap import options as swap_options
 from memtrade_cli.swap import server
 from memtrade_cli.transports import Transport, TransportOption
 from memtrade_protocol import units
@@ -65,32 +67,32 @@ def swap_settings(broker: BrokerClient, store: dict[str, Any]) -> dict[str, Any]
 
 def on(
     size: Annotated[str, typer.Argument(metavar="SIZE", help="Of the swap, such as 2GiB.")],
-    durability: server.DurabilityOption = None,
+    durability: swap_options.DurabilityOption = None,
     pool: PoolOption = None,
-    remote: server.RemoteOption = None,
-    spill: server.SpillOption = "auto",
-    compress: server.CompressOption = True,
-    prefetch: server.PrefetchOption = True,
+    remote: swap_options.RemoteOption = None,
+    spill: swap_options.SpillOption = "auto",
+    compress: swap_options.CompressOption = True,
+    prefetch: swap_options.PrefetchOption = True,
     priority: Annotated[
         int, typer.Option(min=0, max=MAX_PRIORITY, help="The kernel fills higher ones first.")
     ] = DEFAULT_PRIORITY,
     transport: TransportOption = Transport.auto,
-    timeout: server.TimeoutOption = None,
-    patience: server.PatienceOption = None,
-    duration: server.DurationOption = None,
-    name: server.NameOption = "swap",
+    timeout: swap_options.TimeoutOption = None,
+    patience: swap_options.PatienceOption = None,
+    duration: swap_options.DurationOption = None,
+    name: swap_options.NameOption = "swap",
     zone: options.ZoneOption = None,
     risk: options.RiskOption = None,
     max_price: options.MaxPriceOption = None,
     max_latency: options.MaxLatencyOption = None,
     bandwidth: options.BandwidthOption = None,
     weight: options.WeightOption = None,
-    queue: server.QueueOption = None,
+    queue: swap_options.QueueOption = None,
     as_json: JsonOption = False,
     url: UrlOption = None,
     token: TokenOption = None,
-    allow_http: server.AllowHttpOption = False,
-    ca_file: server.CaFileOption = None,
+    allow_http: AllowHttpOption = False,
+    ca_file: CaFileOption = None,
     config: ConfigOption = None,
 ) -> None:
     """Lease memory and make it swap for the whole machine. Needs root.

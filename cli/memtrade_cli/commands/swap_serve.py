@@ -5,9 +5,19 @@ from typing import Annotated
 
 import typer
 
+from memtrade_cli import handover
 from memtrade_cli import lease_options as options
 from memtrade_cli.connection import chosen_zone, connect
-from memtrade_cli.output import ConfigOption, JsonOption, TokenOption, UrlOption
+from memtrade_cli.flags import (
+    AllowHttpOption,
+    CaFileOption,
+    ConfigOption,
+    JsonOption,
+    LogFormatOption,
+    TokenOption,
+    UrlOption,
+)
+from memtrade_cli.swap import options as swap_options
 from memtrade_cli.swap import server
 from memtrade_cli.transports import Transport, TransportOption
 from memtrade_protocol.settings import Settings
@@ -16,34 +26,34 @@ from memtrade_protocol.settings import Settings
 def serve(
     size: Annotated[str, typer.Option("--size", metavar="SIZE", help="Of the device, as in 2GiB.")],
     socket: Annotated[Path, typer.Option(metavar="PATH", help="The Unix socket to listen on.")],
-    durability: server.DurabilityOption = None,
-    pool: server.PoolOption = "0",
-    remote: server.RemoteOption = None,
-    spill: server.SpillOption = "auto",
-    compress: server.CompressOption = True,
-    prefetch: server.PrefetchOption = True,
+    durability: swap_options.DurabilityOption = None,
+    pool: swap_options.PoolOption = "0",
+    remote: swap_options.RemoteOption = None,
+    spill: swap_options.SpillOption = "auto",
+    compress: swap_options.CompressOption = True,
+    prefetch: swap_options.PrefetchOption = True,
     transport: TransportOption = Transport.auto,
-    timeout: server.TimeoutOption = None,
-    patience: server.PatienceOption = None,
+    timeout: swap_options.TimeoutOption = None,
+    patience: swap_options.PatienceOption = None,
     as_swap: Annotated[
         bool,
         typer.Option("--as-swap", help="Lock memory and take the other steps that swap needs."),
     ] = False,
-    duration: server.DurationOption = None,
-    name: server.NameOption = "swap",
+    duration: swap_options.DurationOption = None,
+    name: swap_options.NameOption = "swap",
     zone: options.ZoneOption = None,
     risk: options.RiskOption = None,
     max_price: options.MaxPriceOption = None,
     max_latency: options.MaxLatencyOption = None,
     bandwidth: options.BandwidthOption = None,
     weight: options.WeightOption = None,
-    queue: server.QueueOption = None,
-    log_format: server.LogFormatOption = None,
+    queue: swap_options.QueueOption = None,
+    log_format: LogFormatOption = None,
     as_json: JsonOption = False,
     url: UrlOption = None,
     token: TokenOption = None,
-    allow_http: server.AllowHttpOption = False,
-    ca_file: server.CaFileOption = None,
+    allow_http: AllowHttpOption = False,
+    ca_file: CaFileOption = None,
     config: ConfigOption = None,
 ) -> None:
     """Serve encrypted, leased memory to NBD clients, until interrupted.
@@ -76,4 +86,6 @@ def serve(
         settings = server.server_settings(
             broker, store, socket, as_swap=as_swap, prints_json=as_json
         )
-    server.become_server(settings, Settings.load(config, log_format=log_format).log_format)
+    handover.become(
+        server.EXECUTABLE, settings, Settings.load(config, log_format=log_format).log_format
+    )

@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from memtrade_cli.output import JsonOption, print_json, print_line
+from memtrade_cli.flags import JsonOption
+from memtrade_cli.output import print_json, print_line
 from memtrade_cli.swap import server
 from memtrade_cli.swap.report import print_status
 

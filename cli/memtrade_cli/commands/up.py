@@ -11,8 +11,8 @@ import typer
 from memtrade_cli import output
 from memtrade_cli.amounts import counted
 from memtrade_cli.extras import require_market_extras
+from memtrade_cli.flags import JsonOption
 from memtrade_cli.interrupts import interrupt_on_termination
-from memtrade_cli.output import JsonOption
 from memtrade_protocol.errors import MemtradeError
 from memtrade_protocol.units import format_size, parse_size
 
