@@ -14,7 +14,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from memtrade_cli.children import Child, ChildFailed, Launcher, stop_all
-from memtrade_cli.market_directory import MarketDirectory, SavedMarket, write_private
+from memtrade_cli.market_directory import (
+    DESCRIPTION_VERSION,
+    MarketDirectory,
+    SavedMarket,
+    write_private,
+)
 from memtrade_protocol import models
 from memtrade_protocol.client import BrokerClient
 from memtrade_protocol.errors import InvalidInput
@@ -113,6 +118,7 @@ class LocalMarket:
     def describe(self) -> dict[str, Any]:
         """The content of `market.json`."""
         return {
+            "version": DESCRIPTION_VERSION,
             "url": self.url,
             "operator_token": self.operator_token,
             "consumer_token": self.consumer_token,

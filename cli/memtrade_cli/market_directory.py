@@ -5,14 +5,19 @@ import os
 import tempfile
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from memtrade_protocol.errors import InvalidInput
+from memtrade_protocol.records import read_record
+
+RESUME_VERSION = 1
+DESCRIPTION_VERSION = 1
 
 
 class SavedMarket(BaseModel):
     """The broker keeps only hashes of tokens, so resuming needs this copy of them."""
 
+    version: int = RESUME_VERSION
     operator_token: str
     database: str | None = None
     port: int = 0
@@ -53,14 +58,8 @@ class MarketDirectory:
         os.close(self._lock)
 
     def load(self) -> SavedMarket | None:
-        try:
-            return SavedMarket.model_validate_json(self._saved.read_bytes())
-        except FileNotFoundError:
-            return None
-        except ValidationError as error:
-            raise InvalidInput(
-                f"{self._saved} is damaged; restore it, or start a new market in another directory"
-            ) from error
+        remedy = "restore it, or start a new market in another directory"
+        return read_record(self._saved, SavedMarket, RESUME_VERSION, if_damaged=remedy)
 
     def save(self, market: SavedMarket) -> None:
         write_private(self._saved, market.model_dump_json(indent=2))

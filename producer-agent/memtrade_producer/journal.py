@@ -21,7 +21,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 from pydantic_core import PydanticSerializationError
 
 from memtrade_producer.durable import replace_durably
@@ -34,7 +34,7 @@ from memtrade_producer.swap.changes import (
     inode_of,
 )
 from memtrade_protocol.errors import InvalidInput, MemtradeError
-from memtrade_protocol.text import decode_text
+from memtrade_protocol.records import read_record
 
 JOURNAL_VERSION = 1
 
@@ -82,11 +82,8 @@ class CreatedCgroup(BaseModel, frozen=True):
 Change = CgroupLimit | CreatedCgroup | AnySwapChange
 
 
-class _Versioned(BaseModel):
+class _Contents(BaseModel):
     version: int
-
-
-class _Contents(_Versioned):
     boot_id: str
     changes: list[Annotated[Change, Field(discriminator="kind")]]
 
@@ -198,21 +195,15 @@ class Journal:
                 self.record(CreatedCgroup(path=path, inode=inode), replacing=intended)
 
     def _load(self) -> list[Change]:
+        remedy = "undo the changes that it lists by hand, then delete it"
         try:
-            text = decode_text(self._file.read_bytes())
-            if _Versioned.model_validate_json(text).version > JOURNAL_VERSION:
-                raise InvalidInput(f"{self._file} is from a newer Memtrade; upgrade this one")
-            contents = _Contents.model_validate_json(text)
-        except FileNotFoundError:
-            return []
+            contents = read_record(self._file, _Contents, JOURNAL_VERSION, if_damaged=remedy)
         except OSError as error:
             raise InvalidInput(
                 f"cannot read {self._file} ({error.strerror}); run this as the agent's user"
             ) from error
-        except ValidationError as error:
-            raise InvalidInput(
-                f"{self._file} is damaged; undo the changes that it lists by hand, then delete it"
-            ) from error
+        if contents is None:
+            return []
         if contents.boot_id == self._boot_id:
             return contents.changes
         # Only what is on disk outlives a reboot, and its UUID shows whether it is still ours.

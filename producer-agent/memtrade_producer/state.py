@@ -5,23 +5,20 @@ import os
 from pathlib import Path
 from typing import Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict
 
 from memtrade_producer.durable import replace_durably
 from memtrade_protocol.errors import InvalidInput, MemtradeError
 from memtrade_protocol.models.common import Id
-from memtrade_protocol.text import decode_text
+from memtrade_protocol.records import read_record
 
 STATE_VERSION = 1
 
 
-class _Versioned(BaseModel):
-    version: int
-
-
-class _State(_Versioned):
+class _State(BaseModel):
     model_config = ConfigDict(extra="allow")
 
+    version: int
     producer_id: Id | None = None
 
 
@@ -58,17 +55,9 @@ class StateDirectory:
             ) from None
 
     def _load(self) -> _State:
-        try:
-            text = decode_text(self._file.read_bytes())
-            if _Versioned.model_validate_json(text).version > STATE_VERSION:
-                raise InvalidInput(f"{self._file} is from a newer Memtrade; upgrade this one")
-            return _State.model_validate_json(text)
-        except FileNotFoundError:
-            return _State(version=STATE_VERSION)
-        except ValidationError as error:
-            raise InvalidInput(
-                f"{self._file} is damaged; restore it, or delete it to join as a new producer"
-            ) from error
+        remedy = "restore it, or delete it to join as a new producer"
+        state = read_record(self._file, _State, STATE_VERSION, if_damaged=remedy)
+        return state or _State(version=STATE_VERSION)
 
     @property
     def producer_id(self) -> str | None:

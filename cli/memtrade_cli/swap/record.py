@@ -6,18 +6,20 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from memtrade_producer.durable import replace_durably
 from memtrade_producer.exclusion import LEASED_SWAP_RECORD
 from memtrade_producer.kernel import read_number, read_text
 from memtrade_producer.swap import SwapArea, inspect_swap
 from memtrade_protocol.errors import MemtradeError
+from memtrade_protocol.records import read_record
 
 FILE = "/" / LEASED_SWAP_RECORD
 DIRECTORY = FILE.parent
 SOCKET = DIRECTORY / "server"
 LOG = DIRECTORY / "server.log"
+RECORD_VERSION = 1
 
 
 class Process(BaseModel, frozen=True):
@@ -37,6 +39,7 @@ class Process(BaseModel, frozen=True):
 
 
 class Record(BaseModel):
+    version: int = RECORD_VERSION
     server: Process | None = None
     device: Path | None = None
     page_cluster: int | None = None
@@ -71,14 +74,8 @@ class Record(BaseModel):
 
 
 def load() -> Record | None:
-    try:
-        return Record.model_validate_json(FILE.read_bytes())
-    except FileNotFoundError:
-        return None
-    except ValidationError as error:
-        raise MemtradeError(
-            f"{FILE} is damaged; run swapoff on the nbd device, end memtrade-swapd, then delete it"
-        ) from error
+    remedy = "run swapoff on the nbd device, end memtrade-swapd, then delete it"
+    return read_record(FILE, Record, RECORD_VERSION, if_damaged=remedy)
 
 
 @contextlib.contextmanager

@@ -5,18 +5,18 @@ import fcntl
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
 
-from pydantic import BaseModel, ValidationError, field_validator
+from pydantic import BaseModel, field_validator
 
 from memtrade_producer.durable import replace_durably
 from memtrade_producer.kernel import read_text
 from memtrade_producer.tiering.knobs import KNOBS
 from memtrade_producer.tiering.movement import Movement
 from memtrade_protocol.errors import InvalidInput, MemtradeError
-from memtrade_protocol.text import decode_text
+from memtrade_protocol.records import read_record
 
 RECORD = Path("run/memtrade-tiering/journal.json")
+RECORD_VERSION = 1
 
 
 class Entry(BaseModel):
@@ -26,7 +26,7 @@ class Entry(BaseModel):
 
 
 class Record(BaseModel):
-    version: Literal[1] = 1
+    version: int = RECORD_VERSION
     boot_id: str
     movement_before: Movement
     entries: dict[str, Entry] = {}
@@ -44,17 +44,9 @@ def boot_id(root: Path) -> str:
 
 
 def load(root: Path) -> Record | None:
-    file = root / RECORD
-    try:
-        record = Record.model_validate_json(decode_text(file.read_bytes()))
-    except FileNotFoundError:
-        return None
-    except ValidationError as error:
-        raise InvalidInput(
-            f"{file} is damaged or from a newer Memtrade; "
-            "put back the settings that it lists by hand, then delete it"
-        ) from error
-    return record if record.boot_id == boot_id(root) else None
+    remedy = "put back the settings that it lists by hand, then delete it"
+    record = read_record(root / RECORD, Record, RECORD_VERSION, if_damaged=remedy)
+    return record if record and record.boot_id == boot_id(root) else None
 
 
 def save(root: Path, record: Record) -> None:
