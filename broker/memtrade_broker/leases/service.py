@@ -1,7 +1,6 @@
 """What a consumer does with leases."""
 
-import heapq
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from sqlalchemy import func, select
 
@@ -10,22 +9,27 @@ from memtrade_broker.accounts.service import Caller
 from memtrade_broker.clock import to_us
 from memtrade_broker.errors import Conflict, Invalid, NotFound, PaymentRequired
 from memtrade_broker.events import service as events
-from memtrade_broker.leases import candidates, filling, grants, lifecycle, reach, stripes
+from memtrade_broker.leases import (
+    filling,
+    grants,
+    lifecycle,
+    measurements,
+    reach,
+    shrinking,
+    stripes,
+)
 from memtrade_broker.leases.placement import Placement
-from memtrade_broker.ledger.meter import Slab, cost_nanousd
+from memtrade_broker.ledger.meter import cost_nanousd
 from memtrade_broker.market import Transaction
 from memtrade_broker.pricing import service as pricing
 from memtrade_broker.producers import offers
 from memtrade_broker.sharing.partitions import PartitionMap
-from memtrade_broker.tables import GrantRow, LatencyRow, LeaseRow, ProducerRow, new_id
+from memtrade_broker.tables import LeaseRow, ProducerRow, new_id
 from memtrade_protocol import models
 from memtrade_protocol.durability import parse_durability
-from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.models.common import Tier
 
 MAX_WAITING_PER_ACCOUNT = 100
-# The weight of a new measurement against the ones before it.
-LATENCY_SMOOTHING = 0.5
 
 
 def find(tx: Transaction, caller: Caller, lease_id: str, *, own: bool = False) -> LeaseRow:
@@ -188,7 +192,7 @@ def update(tx: Transaction, lease: LeaseRow, request: models.LeaseUpdate) -> Non
     check_is_live(lease)
     slabs = request.slabs or lease.slabs
     if lease.durability is not None:
-        _end_stripes(tx, lease, slabs, request.release)
+        shrinking.end_stripes(tx, lease, slabs, request.release)
     if slabs < lease.spread:
         raise Invalid("invalid_request", f"slabs: the lease's spread needs at least {lease.spread}")
 
@@ -201,7 +205,7 @@ def update(tx: Transaction, lease: LeaseRow, request: models.LeaseUpdate) -> Non
         lease.slabs = slabs
         for grant in lease.grants:
             grants.refresh(tx, lease, grant)
-    _give_up(tx, lease, request.release, 0 if lease.durability else fewer_slabs)
+    shrinking.give_up(tx, lease, request.release, 0 if lease.durability else fewer_slabs)
     if request.duration_seconds is not None and lease.state == "pending":
         lease.term_us = to_us(request.duration_seconds)
     elif request.duration_seconds is not None:
@@ -227,8 +231,8 @@ def report(tx: Transaction, lease: LeaseRow, request: models.LeaseReport) -> Non
     failures = {item.grant_id: item.reason for item in request.failures}
     for grant in list(lease.grants):
         if measured := latencies.get(grant.id):
-            _record_latency(tx, lease.account_id, grant, measured.round_trip_ms)
-            _record_tier(tx, lease, grant, measured.tier)
+            measurements.record_latency(tx, lease.account_id, grant, measured.round_trip_ms)
+            measurements.record_tier(tx, lease, grant, measured.tier)
         if grant.id in failures:
             grants.end(tx, lease, grant, failures[grant.id], tx.now_us)
     if tx.changed:
@@ -239,86 +243,3 @@ def _finish(tx: Transaction, lease: LeaseRow) -> None:
     lifecycle.adjust_hold(tx, lease)
     lifecycle.schedule(tx, lease)
     filling.serve_queue(tx)
-
-
-def _end_stripes(
-    tx: Transaction, lease: LeaseRow, slabs: int, named: list[models.GrantSlabs]
-) -> None:
-    """A durable lease shrinks by its last stripes, so that the others keep their numbers."""
-    try:
-        parse_durability(lease.durability or "").check_whole_stripes(slabs)
-    except InvalidInput as error:
-        raise Invalid("invalid_request", str(error)) from error
-    if slabs >= lease.slabs:
-        return
-    kept_stripes = slabs // lease.width
-    chosen = {(item.grant_id, slab_id) for item in named for slab_id in item.slab_ids}
-    for grant in list(lease.grants):
-        ending = {slab.id for slab in grant.meter.slabs if (slab.stripe or 0) >= kept_stripes}
-        if any((grant.id, s.id) in chosen and s.id not in ending for s in grant.meter.standing):
-            detail = (
-                "release: a durable lease shrinks by its last stripes; "
-                f"name no slab of the first {kept_stripes}"
-            )
-            raise Invalid("invalid_request", detail)
-        grants.end_slabs(tx, lease, grant, ending, "resized", tx.now_us)
-
-
-def _give_up(
-    tx: Transaction, lease: LeaseRow, named: list[models.GrantSlabs], fewer_slabs: int
-) -> None:
-    """End the slabs beyond the lease's size, and any under notice that the consumer is done with.
-
-    A shrink ends as many slabs under notice as it takes off the size. Of the others, named slabs go
-    first, then unused ones, then the newest of the largest grants, which keeps the lease on as many
-    machines as it can. A plain Redis lease with no spread gives up its smallest stores instead.
-    """
-    chosen = {(item.grant_id, slab_id) for item in named for slab_id in item.slab_ids}
-    ranked = [
-        ((grant.id, slab.id) in chosen, *rank, grant.id, slab.id)
-        for grant in lease.grants
-        for slab, rank in _dispensable(lease, grant.meter.standing)
-    ]
-    excess = {rank[-2:] for rank in heapq.nlargest(-lifecycle.missing_slabs(lease), ranked)}
-    noticed = [
-        ((grant.id, slab.id) not in chosen, slab.ends_us, grant.id, slab.id)
-        for grant in lease.grants
-        for slab in grant.meter.slabs
-        if slab.ends_us is not None
-    ]
-    chosen |= {rank[-2:] for rank in heapq.nsmallest(fewer_slabs, noticed)}
-    for grant in list(lease.grants):
-        slab_ids = {
-            slab.id
-            for slab in grant.meter.slabs
-            if (grant.id, slab.id) in (excess if slab.ends_us is None else chosen)
-        }
-        grants.end_slabs(tx, lease, grant, slab_ids, "resized", tx.now_us)
-
-
-def _dispensable(lease: LeaseRow, slabs: list[Slab]) -> Iterator[tuple[Slab, tuple[int, ...]]]:
-    """One grant's slabs, each with a rank. The highest in the lease go first."""
-    empties_grants = lease.is_compact and lease.spread == 1
-    for place, slab in enumerate(slabs):
-        is_unused = not slab.acknowledged
-        yield slab, (is_unused, -len(slabs)) if empties_grants else (place > 0, is_unused, place)
-
-
-def _record_tier(tx: Transaction, lease: LeaseRow, grant: GrantRow, tier: Tier) -> None:
-    """One that the grant does not have cannot be in use, and is ignored."""
-    if tier != grant.tier_in_use and tier in ("tcp", tiers.tier_of(grant.fabric)):
-        grant.tier_in_use = tier
-        tx.touch(lease)
-
-
-def _record_latency(tx: Transaction, account_id: str, grant: GrantRow, sample_ms: float) -> None:
-    row = tx.session.get(LatencyRow, (account_id, grant.producer_id))
-    if row is None:
-        row = LatencyRow(account_id=account_id, producer_id=grant.producer_id)
-        row.round_trip_ms = sample_ms
-        tx.session.add(row)
-    elif row.measured_us < candidates.measured_from_us(tx):
-        row.round_trip_ms = sample_ms
-    row.round_trip_ms += LATENCY_SMOOTHING * (sample_ms - row.round_trip_ms)
-    row.zone = grant.zone
-    row.measured_us = tx.now_us

@@ -16,7 +16,6 @@ from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.units import parse_share
 
 ENTRY_POINT_GROUP = "memtrade.price_policies"
-DEFAULT_POLICY = "revenue"
 DEADLINE_SECONDS = 5.0
 _BUILT_IN: dict[str, Callable[[], PricePolicy]] = {
     "fixed": FixedShare,
