@@ -17,7 +17,3 @@ def format_chance(probability: float) -> str:
     """Three significant digits, as a percentage with no exponent unless it is minute."""
     percent = f"{probability * 100:.3g}"
     return f"{Decimal(percent):f}%" if probability >= 1e-9 else f"{percent}%"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -10,14 +10,14 @@ from rich.text import Text
 
 from memtrade_cli import lease_options as options
 from memtrade_cli import output
-from memtrade_cli.amounts import counted, format_price, format_slabs
+from memtrade_cli.amounts import format_price, format_slabs
 from memtrade_cli.connection import chosen_zone, connect
 from memtrade_cli.flags import ConfigOption, JsonOption, TokenOption, UrlOption
 from memtrade_protocol import models
 from memtrade_protocol.client import BrokerClient
 from memtrade_protocol.errors import InvalidInput, MemtradeError
 from memtrade_protocol.models.common import MAX_WAIT_SECONDS
-from memtrade_protocol.units import format_duration, format_usd, parse_duration, parse_usd
+from memtrade_protocol.units import counted, format_duration, format_usd, parse_duration, parse_usd
 
 STATE_STYLES = {"pending": "yellow", "active": "green", "ended": "dim"}
 

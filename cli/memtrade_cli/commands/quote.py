@@ -5,12 +5,12 @@ from rich.text import Text
 
 from memtrade_cli import lease_options as options
 from memtrade_cli import output
-from memtrade_cli.amounts import counted, format_price, format_slabs
+from memtrade_cli.amounts import format_price, format_slabs
 from memtrade_cli.commands.price import format_spot, warn_of_old_spot
 from memtrade_cli.connection import chosen_zone, connect
 from memtrade_cli.flags import ConfigOption, JsonOption, TokenOption, UrlOption
 from memtrade_protocol.models import Quote
-from memtrade_protocol.units import format_duration, format_usd
+from memtrade_protocol.units import counted, format_duration, format_usd
 
 _TIER_NEEDS = (
     "it needs producers with room on one of this machine's fabrics, the kind slabs, "

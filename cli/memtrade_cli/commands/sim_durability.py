@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from memtrade_cli import output
-from memtrade_cli.amounts import counted, format_chance
+from memtrade_cli.amounts import format_chance
 from memtrade_cli.extras import needs_extra
 from memtrade_cli.flags import JsonOption
 from memtrade_protocol.durability import parse_durability
-from memtrade_protocol.units import parse_share
+from memtrade_protocol.units import counted, parse_share
 
 if TYPE_CHECKING:
     from memtrade_sim.durability import Comparison, Outcome

@@ -17,6 +17,7 @@ from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.units import (
     GIB,
     SLAB_BYTES,
+    counted,
     format_duration,
     format_rounded_usd,
     format_size,
@@ -166,7 +167,7 @@ def _spot_history(
 
 def _describe(fleet: "Fleet", split: "Split", rules: "Rules") -> list[str]:
     from memtrade_sim.market.fleet import WARM_UP_STEPS
-    from memtrade_sim.memory_trace.model import STEP_SECONDS, counted
+    from memtrade_sim.memory_trace.model import STEP_SECONDS
 
     notes = [
         f"{counted(len(fleet.consumer_bytes), 'consumer')} and "

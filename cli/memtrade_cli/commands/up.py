@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from memtrade_cli import output
-from memtrade_cli.amounts import counted
 from memtrade_cli.extras import require_market_extras
 from memtrade_cli.flags import JsonOption
 from memtrade_cli.interrupts import interrupt_on_termination
 from memtrade_protocol.errors import MemtradeError
-from memtrade_protocol.units import format_size, parse_size
+from memtrade_protocol.units import counted, format_size, parse_size
 
 if TYPE_CHECKING:
     from memtrade_cli.local_market import LocalMarket

@@ -9,7 +9,7 @@ from itertools import cycle, islice
 from typing import Any, Literal
 
 import memtrade
-from memtrade_cli.amounts import counted, format_price, format_slabs
+from memtrade_cli.amounts import format_price, format_slabs
 from memtrade_cli.demo.bill import Bill, settle
 from memtrade_cli.demo.inspection import Holding, inspect_grant
 from memtrade_cli.demo.narrator import Narrator
@@ -23,7 +23,14 @@ from memtrade_cli.demo.workload import (
 from memtrade_cli.local_market import LocalMarket
 from memtrade_protocol import models
 from memtrade_protocol.client import BrokerClient
-from memtrade_protocol.units import MIB, SLAB_BYTES, format_duration, format_size, format_usd
+from memtrade_protocol.units import (
+    MIB,
+    SLAB_BYTES,
+    counted,
+    format_duration,
+    format_size,
+    format_usd,
+)
 
 PRODUCERS = 3
 # One fewer, so that there is a machine to move to.

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from memtrade_cli.amounts import counted
 from memtrade_cli.output import print_line, print_report, print_table
 from memtrade_cli.swap.reach import why_out_of_reach
-from memtrade_protocol.units import format_size
+from memtrade_protocol.units import counted, format_size
 
 PAGE_BYTES = 4096
 HEALTH = {

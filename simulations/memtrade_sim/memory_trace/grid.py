@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 
 from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.files import natural_order
+from memtrade_protocol.units import counted
 from memtrade_sim.memory_trace.model import (
     DAY_SECONDS,
     MAX_STEPS_IN_ALL,
     STEP_SECONDS,
     STEPS_PER_DAY,
     Machine,
-    counted,
 )
 from memtrade_sim.memory_trace.readings import Readings
 from memtrade_sim.memory_trace.shares import Samples

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from memtrade_protocol.units import GIB, format_duration, format_size
+from memtrade_protocol.units import GIB, counted, format_duration, format_size
 
 STEP_SECONDS = 300
 DAY_SECONDS = 86_400
@@ -76,7 +76,3 @@ class TraceOptions:
     columns: Mapping[str, str] = field(default_factory=dict)
     unit: str | None = None
     day_first: bool | None = None
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -9,9 +9,10 @@ import numpy as np
 
 from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.files import Source, open_sources
+from memtrade_protocol.units import counted
 from memtrade_sim.memory_trace import json_export, published
 from memtrade_sim.memory_trace.grid import on_grid
-from memtrade_sim.memory_trace.model import Machine, MemoryTrace, TraceOptions, counted
+from memtrade_sim.memory_trace.model import Machine, MemoryTrace, TraceOptions
 from memtrade_sim.memory_trace.prometheus import MEMORY_ROLES, read_prometheus
 from memtrade_sim.memory_trace.quantities import parse_unit
 from memtrade_sim.memory_trace.readings import NotATrace, Readings

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from memtrade_protocol.errors import InvalidInput
-from memtrade_sim.memory_trace.model import ASSUMED_CAPACITY_BYTES, Floats, counted
+from memtrade_protocol.units import counted
+from memtrade_sim.memory_trace.model import ASSUMED_CAPACITY_BYTES, Floats
 from memtrade_sim.memory_trace.quantities import BYTES_BY_UNIT, WHOLE_BY_UNIT, Quantity, parse_unit
 from memtrade_sim.memory_trace.readings import Readings, Series
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memtrade_broker.pricing.spot.history import list_counts
-from memtrade_protocol.units import GIB
+from memtrade_protocol.units import GIB, counted
 
 # Near the middle of Twitter's published cache clusters.
 DEFAULT_OBJECT_BYTES = 300
@@ -33,8 +33,7 @@ class MissCurves:
     notes: list[str] = field(default_factory=list)
 
     def describe(self) -> str:
-        count = len(self.curves)
-        parts = [f"{count:,} miss-ratio curve{'' if count == 1 else 's'}", *self.notes]
+        parts = [counted(len(self.curves), "miss-ratio curve"), *self.notes]
         if self.dropped:
             parts.append(f"rows dropped: {list_counts(self.dropped)}")
         return "; ".join(parts)
