@@ -17,7 +17,7 @@ from memtrade_producer.service.files import refuse_copied_identity
 from memtrade_producer.settings import ProducerSettings
 from memtrade_producer.slabd import SlabdFailed
 from memtrade_producer.state import StateDirectory
-from memtrade_producer.store import StoreManager
+from memtrade_producer.store_manager import StoreManager
 from memtrade_producer.stores.site import Site, prepared_site
 from memtrade_producer.switch import Switch
 from memtrade_producer.waiting import Waiter

@@ -11,7 +11,7 @@ from memtrade_producer.addresses import advertised_address
 from memtrade_producer.settings import ProducerSettings
 from memtrade_producer.slabd import Slabd, SlabdFailed
 from memtrade_producer.state import StateDirectory
-from memtrade_producer.store import StoreManager
+from memtrade_producer.store_manager import StoreManager
 from memtrade_producer.switch import Switch
 from memtrade_protocol.client import BrokerClient
 from memtrade_protocol.errors import (

@@ -12,7 +12,7 @@ from memtrade_producer.harvest.loop import harvesting, plan_harvest
 from memtrade_producer.journal import Journal
 from memtrade_producer.kernel import Pool
 from memtrade_producer.settings import ProducerSettings
-from memtrade_producer.store import StoreManager
+from memtrade_producer.store_manager import StoreManager
 from memtrade_protocol.units import GIB, MIB
 from tests.support.consumer import wait_until
 from tests.support.fake_service import FakeService, set_swap

@@ -11,7 +11,7 @@ from memtrade_producer.journal import Journal
 from memtrade_producer.kernel import PAGE_BYTES, Kernel, Pool
 from memtrade_producer.settings import ProducerSettings
 from memtrade_producer.slabd import Slabd, watch_for
-from memtrade_producer.store import StoreManager
+from memtrade_producer.store_manager import StoreManager
 from memtrade_producer.tiering import knobs
 from memtrade_protocol.units import GIB, MIB, SLAB_BYTES
 from tests.support.consumer import wait_until

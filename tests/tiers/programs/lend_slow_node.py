@@ -13,7 +13,7 @@ from pathlib import Path
 
 from memtrade_producer.harvest.loop import Harvest
 from memtrade_producer.settings import ProducerSettings
-from memtrade_producer.store import StoreManager
+from memtrade_producer.store_manager import StoreManager
 from memtrade_protocol.models import Assignment
 from tests.support.slab_client import SlabClient
 
