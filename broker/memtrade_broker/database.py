@@ -8,7 +8,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from sqlalchemy import URL, Connection, create_engine, event, make_url
-from sqlalchemy.exc import ArgumentError, DBAPIError
+from sqlalchemy.engine import ExceptionContext
+from sqlalchemy.exc import ArgumentError, DBAPIError, OperationalError
 
 from memtrade_broker.errors import Unavailable
 from memtrade_protocol.errors import InvalidInput, MemtradeError
@@ -16,6 +17,10 @@ from memtrade_protocol.errors import InvalidInput, MemtradeError
 # Below the client's own deadline, so that a caller hears why it was turned away.
 WAIT_SECONDS = 5
 STATEMENT_SECONDS = 30
+# Twice the size at which SQLite makes a checkpoint.
+KEPT_LOG_BYTES = 8 << 20
+# A server that has become a standby, and a transaction that stalled or lasted past its deadline.
+PASSING_SQL_STATES = ("25006", "25P03", "25P04")
 
 
 class Database:
@@ -35,6 +40,8 @@ class Database:
         )
         if self.is_sqlite:
             event.listen(self.engine, "connect", _prepare_sqlite)
+        else:
+            event.listen(self.engine, "handle_error", _as_outage)
         self.driver_error: type[Exception] = self.engine.dialect.loaded_dbapi.Error
         self._sqlite_writer = threading.Lock()
 
@@ -134,11 +141,27 @@ def _connect_arguments(url: URL) -> dict[str, object]:
         f"-c lock_timeout={WAIT_SECONDS}s -c statement_timeout={STATEMENT_SECONDS}s "
         f"-c idle_in_transaction_session_timeout={STATEMENT_SECONDS}s"
     )
-    defaults = {"connect_timeout": WAIT_SECONDS, "tcp_user_timeout": STATEMENT_SECONDS * 1000}
+    defaults = {
+        "connect_timeout": WAIT_SECONDS,
+        "tcp_user_timeout": STATEMENT_SECONDS * 1000,
+        # Once a query has been acknowledged, only a probe can find that the server is gone.
+        "keepalives_idle": WAIT_SECONDS,
+        "keepalives_interval": WAIT_SECONDS,
+    }
     return {name: value for name, value in defaults.items() if name not in url.query} | {
         "options": f"{options} {url.query.get('options', '')}",
         "autocommit": True,
     }
+
+
+def _as_outage(context: ExceptionContext) -> OperationalError | None:
+    """psycopg files these under internal errors, though trying again is all that they need."""
+    cause = context.original_exception
+    if getattr(cause, "sqlstate", None) not in PASSING_SQL_STATES:
+        return None
+    return OperationalError(
+        context.statement, None, cause, connection_invalidated=context.is_disconnect
+    )
 
 
 def _create_private_file(path: Path) -> None:
@@ -166,3 +189,5 @@ def _prepare_sqlite(connection: sqlite3.Connection, _: object) -> None:
             time.sleep(0.02)
     connection.execute("PRAGMA synchronous=FULL")
     connection.execute("PRAGMA foreign_keys=ON")
+    # A log that grew behind a backup's snapshot would otherwise keep its size until a restart.
+    connection.execute(f"PRAGMA journal_size_limit={KEPT_LOG_BYTES}")

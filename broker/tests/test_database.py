@@ -1,13 +1,18 @@
 """Migrations, failed commits and a database that goes away."""
 
+import os
+import select
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 
-from memtrade_broker.database import Database
+from memtrade_broker.api.problems import DATABASE_ERRORS
+from memtrade_broker.database import KEPT_LOG_BYTES, STATEMENT_SECONDS, Database
 from memtrade_broker.migrations import migrate
 from memtrade_broker.tables import Table
 from memtrade_protocol.errors import MemtradeError
@@ -76,3 +81,48 @@ def test_the_broker_answers_503_while_its_database_is_down_and_recovers(world, p
         postgres.start()
     assert world.call(consumer, "GET", "/account").status_code == 200
     assert world.http.get("/readyz").status_code == 200
+
+
+@pytest.mark.parametrize("backend", ["postgresql"])
+def test_a_stalled_transaction_or_a_demoted_server_counts_as_an_outage(empty_database):
+    def stall(connection):
+        connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 1")
+        assert select.select([connection.connection.dbapi_connection], [], [], 60)[0]
+        connection.exec_driver_sql("SELECT 1")
+
+    def write_to_a_standby(connection):
+        connection.exec_driver_sql("SET TRANSACTION READ ONLY")
+        connection.exec_driver_sql("CREATE TABLE anything (id int)")
+
+    with closing(Database(empty_database, pool_size=1)) as database:
+        for mishap in (stall, write_to_a_standby):
+            with pytest.raises(DATABASE_ERRORS), database.begin(writes=True) as connection:
+                mishap(connection)
+
+
+@pytest.mark.parametrize("backend", ["postgresql"])
+def test_a_server_that_vanishes_before_it_answers_is_probed_within_the_deadline(empty_database):
+    with closing(Database(empty_database, pool_size=1)) as database, database.connect() as opened:
+        descriptor = os.dup(opened.connection.dbapi_connection.fileno())
+        with socket.socket(fileno=descriptor) as link:
+            assert link.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+            options = (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL)
+            assert sum(link.getsockopt(socket.SOL_TCP, it) for it in options) < STATEMENT_SECONDS
+
+
+def test_the_log_that_grew_behind_a_long_reader_shrinks_again(tmp_path):
+    log = Path(f"{tmp_path}/broker.db-wal")
+    with closing(Database(f"{tmp_path}/broker.db", pool_size=1)) as database:
+
+        def write(statement):
+            with database.begin(writes=True) as connection:
+                connection.exec_driver_sql(statement)
+
+        write("CREATE TABLE notes (note)")
+        with database.begin(writes=False) as reader:
+            reader.exec_driver_sql("SELECT * FROM notes")
+            write(f"INSERT INTO notes VALUES (zeroblob({KEPT_LOG_BYTES}))")
+        assert log.stat().st_size > KEPT_LOG_BYTES
+        write("INSERT INTO notes VALUES ('is followed by a checkpoint')")
+        write("INSERT INTO notes VALUES ('starts the log again')")
+        assert log.stat().st_size <= KEPT_LOG_BYTES
