@@ -37,6 +37,10 @@ def test_paging_ends_and_an_early_row_opens_the_history(ec2):
     prices = [feed.price("us-east-1a", NOON + seconds) for seconds in (0, 60, 120)]
     assert prices == [2_000_000, 3_000_000, 4_000_000]
     assert [call.get("NextToken") for call in ec2.calls[1:]] == [None, "a", "b"]
+    assert (ec2.calls[1]["StartTime"], ec2.calls[1].get("EndTime")) == (
+        "2024-05-20T11:00:00Z",
+        None,
+    )
 
     ec2.pages = {str(page or ""): ([], str(page + 1)) for page in range(MAX_PAGES + 1)}
     with pytest.raises(SpotUnavailable, match="did not finish"):

@@ -141,6 +141,12 @@ def test_regions_of_zone_ids():
     assert list(map(region_of, ids)) == regions
 
 
+def test_regions_of_zone_names_in_every_partition():
+    regions = ["cn-northwest-1", "us-gov-east-1", "us-iso-west-1", "eu-isoe-west-1"]
+    for region in [*regions, "eusc-de-east-1"]:
+        assert region_of(region) == region_of(f"{region}a") == region
+
+
 def test_of_two_prices_for_one_moment_the_lower_holds(read):
     history = read("time,type,price\n2024-05-20,r5.large,0.096\n2024-05-20,r5.large,0.032")
     assert (history.at(START), history.dropped) == (2_000_000, {"undercut at the same moment": 1})

@@ -71,7 +71,7 @@ class AwsFeed:
         try:
             region.memory_bytes = region.memory_bytes or self._fetch_sizes(region.ec2)
             start_seconds = now_seconds - WINDOW_SECONDS
-            region.records = region.ec2.prices(self.instance_types, start_seconds, now_seconds)
+            region.records = region.ec2.prices(self.instance_types, start_seconds)
             if not region.records:
                 raise SpotUnavailable(
                     f"AWS has no spot price for {', '.join(self.instance_types)} in the region; "

@@ -41,17 +41,15 @@ class Ec2:
                     sizes[row.get("InstanceType")] = size_mib * MIB
         return sizes
 
-    def prices(
-        self, instance_types: Sequence[str], start_seconds: float, end_seconds: float
-    ) -> list[SpotRecord]:
+    def prices(self, instance_types: Sequence[str], start_seconds: float) -> list[SpotRecord]:
         """Rows from before the start are kept: each is the price in force at the start."""
         rows = self._list(
             "describe_spot_price_history",
             "SpotPriceHistory",
             InstanceTypes=list(instance_types),
             ProductDescriptions=[LINUX, f"{LINUX} (Amazon VPC)"],
+            # An end may not be later than AWS's clock, which ours may be.
             StartTime=datetime.fromtimestamp(start_seconds, UTC),
-            EndTime=datetime.fromtimestamp(end_seconds, UTC),
         )
         records = records_from_objects(list(rows), "AWS's answer")
         return [it for it in records if it and it.instance_type in instance_types]

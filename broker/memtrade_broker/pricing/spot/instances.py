@@ -5,7 +5,9 @@ import re
 from memtrade_protocol.units import GIB
 
 INSTANCE_TYPE = re.compile(r"[a-z][a-z0-9-]*\d[a-z0-9-]*\.[a-z0-9-]*[a-z]")
-_ZONE_NAME = re.compile(r"([a-z]{2}(?:-gov)?-[a-z]+-\d+)(?:[a-z]|-[a-z0-9-]+)?")
+_ZONE_NAME = re.compile(
+    r"((?:eusc-)?[a-z]{2}(?:-gov|-iso[a-z]?)?-[a-z]+-\d+)(?:[a-z]|-[a-z0-9-]+)?"
+)
 _ZONE_ID = re.compile(r"([a-z]{2})(g?)(ne|nw|se|sw|[nsewc])(\d+)(?:-[a-z0-9]+)*-(?:az|wlz)\d+")
 _COMPASS = {"n": "north", "s": "south", "e": "east", "w": "west", "c": "central"}
 
