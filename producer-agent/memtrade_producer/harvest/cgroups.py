@@ -34,7 +34,7 @@ class Reading:
     swap_room_bytes: int
     """How much more the cgroup's own settings let it swap."""
     protected_bytes: int
-    """What the owner has promised it through `memory.min` or `memory.low`."""
+    """What the owner has promised it, or a cgroup above it, in `memory.min` or `memory.low`."""
     pressure: Pressure | None
     """None on version 1, which keeps none for each cgroup."""
     refaulted_bytes: int
@@ -123,7 +123,7 @@ class CgroupV2(Cgroup):
             inactive_file_bytes=stat.get("inactive_file", 0),
             swapped_bytes=read_number(self.path / "memory.swap.current") or 0,
             swap_room_bytes=self._swap_room_bytes(),
-            protected_bytes=max(self._protection("memory.min"), self._protection("memory.low")),
+            protected_bytes=self._protected_bytes(usage_bytes),
             pressure=Pressure(
                 read_stall_seconds(self.path / "memory.pressure"),
                 read_stall_seconds(self.path / "io.pressure"),
@@ -159,9 +159,16 @@ class CgroupV2(Cgroup):
         file = self.path / "memory.swap.max"
         return file if os.access(file, os.W_OK) else None
 
-    def _protection(self, name: str) -> int:
-        text = read_text(self.path / name).strip()
-        return NO_LIMIT_BYTES if text == "max" else int(text) if text.isdecimal() else 0
+    def _protected_bytes(self, usage_bytes: int) -> int:
+        """Reclaiming from a cgroup ignores its protection and its ancestors', so we keep both."""
+        protected_bytes = _protection(self.path)
+        for path in self.path.parents:
+            if (total_bytes := read_number(path / self.usage_name)) is None:
+                break
+            if promised_bytes := _protection(path):
+                others_bytes = max(total_bytes - usage_bytes, 0)
+                protected_bytes = max(protected_bytes, promised_bytes - others_bytes)
+        return protected_bytes
 
     def _swap_room_bytes(self) -> int:
         room_bytes = NO_LIMIT_BYTES
@@ -216,6 +223,11 @@ def write_control(file: Path, value: object) -> None:
         os.write(descriptor, f"{value}\n".encode())
     finally:
         os.close(descriptor)
+
+
+def _protection(path: Path) -> int:
+    texts = (read_text(path / name).strip() for name in ("memory.min", "memory.low"))
+    return max(NO_LIMIT_BYTES if it == "max" else int(it) if it.isdecimal() else 0 for it in texts)
 
 
 def _listed_bytes(stat: dict[str, int], kind: str) -> int:
