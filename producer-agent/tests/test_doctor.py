@@ -55,6 +55,7 @@ def test_a_healthy_machine_needs_no_fix_and_no_broker(healthy):
     [
         ("sys/fs/cgroup/cgroup.controllers", "cpu", "cgroups", "cgroup_enable=memory"),
         ("sys/fs/cgroup/cgroup.subtree_control", "", "cgroups", "+memory"),
+        ("sys/fs/cgroup/memory.oom.group", 1, "OOM killer", "every other process"),
         ("proc/swaps", SWAPS, "swap", "zram:SIZE"),
         ("proc/swaps", f"{SWAPS}/dev/sda2 partition 1048576 1048000 -2", "swap", "too little"),
         ("sys/block/sda/queue/rotational", 1, "swap", "rotates"),

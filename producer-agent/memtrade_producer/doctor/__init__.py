@@ -17,6 +17,7 @@ def examine(settings: ProducerSettings) -> list[Finding]:
         memory.cgroups(root),
         memory.reclaim(root),
         memory.pressure(root),
+        memory.oom_killer(root),
         swapping.swap(settings),
         swapping.setting(settings),
         swapping.silo(settings),

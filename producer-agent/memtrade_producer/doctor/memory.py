@@ -74,6 +74,15 @@ def pressure(root: Path) -> Finding:
     return Finding("pressure", "warning", detail, fix)
 
 
+def oom_killer(root: Path) -> Finding:
+    for pool in Kernel(root).pools():
+        if read_text(file := pool.path / "memory.oom.group").strip() == "1":
+            detail = f"if it takes slabd, it takes every other process in {pool.path} too"
+            fix = f"keep the owner's work out of that cgroup, or write 0 to {file}"
+            return Finding("OOM killer", "note", detail, fix)
+    return Finding("OOM killer", "ok", "it can take slabd and the stores alone")
+
+
 def huge_pages(root: Path) -> Finding:
     enabled = read_text(root / "sys/kernel/mm/transparent_hugepage/enabled")
     mode = chosen[1] if (chosen := re.search(r"\[(\w+)\]", enabled)) else "not built"
