@@ -146,6 +146,9 @@ def _v1_level(path: Path) -> Level | None:
     stat = read_counters(path / "memory.stat")
     # The hierarchical limit reveals ancestors that a container cannot see.
     limits = [read_number(path / "memory.limit_in_bytes"), stat.get("hierarchical_memory_limit")]
+    if "hierarchical_memsw_limit" in stat:
+        # It limits memory and swap together, so swapping out makes no room under it.
+        limits.append(max(stat["hierarchical_memsw_limit"] - stat.get("total_swap", 0), 0))
     return _cgroup_level(limits, read_number(path / "memory.usage_in_bytes"), stat, "total_")
 
 

@@ -65,6 +65,15 @@ def test_a_hidden_ancestors_limit_counts_on_version_1(machine):
     assert look(machine).slabs == 16
 
 
+@pytest.mark.parametrize(("swapped", "slabs"), [(0, 32), (GIB, 32), (2 * GIB, 16), (5 * GIB, 0)])
+def test_what_is_swapped_counts_against_a_joint_limit_on_version_1(machine, swapped, slabs):
+    machine.join_cgroup(1, "/")
+    machine.set_cgroup(1, ".", 3 * GIB + SLACK, 0)
+    stat = f"hierarchical_memsw_limit {4 * GIB + SLACK}\ntotal_swap {swapped}"
+    machine.write("sys/fs/cgroup/memory/memory.stat", stat)
+    assert look(machine).slabs == slabs
+
+
 def test_jitter_at_a_boundary_changes_nothing(machine):
     supply = Supply()
     for second, jitter in enumerate([SLACK, MIB, 70 * MIB, 0, 90 * MIB]):

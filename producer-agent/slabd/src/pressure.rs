@@ -108,7 +108,11 @@ impl Pool {
             PoolKind::CgroupV1 => {
                 let stat = text(&self.path, "memory.stat").unwrap_or_default();
                 let inherited = counter(&stat, "hierarchical_memory_limit");
-                let limit = number("memory.limit_in_bytes").into_iter().chain(inherited).min();
+                // It limits memory and swap together, so swapping out makes no room under it.
+                let joint = counter(&stat, "hierarchical_memsw_limit")
+                    .map(|bytes| bytes.saturating_sub(counter(&stat, "total_swap").unwrap_or(0)));
+                let limit =
+                    [number("memory.limit_in_bytes"), inherited, joint].into_iter().flatten().min();
                 // Version 1 writes "no limit" as a number near 2^63.
                 let limit = limit.filter(|&bytes| bytes < 1 << 60)?;
                 (limit, number("memory.usage_in_bytes")?, stat, "total_")
@@ -181,4 +185,25 @@ pub fn counter(text: &str, name: &str) -> Option<u64> {
         let mut words = line.split_ascii_whitespace();
         (words.next()? == name).then(|| words.next()?.parse().ok())?
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_is_swapped_counts_against_a_joint_limit_on_version_1() {
+        let path = std::env::temp_dir().join(format!("slabd-pressure-{}", std::process::id()));
+        fs::create_dir_all(&path).unwrap();
+        fs::write(path.join("memory.limit_in_bytes"), "3000").unwrap();
+        fs::write(path.join("memory.usage_in_bytes"), "500").unwrap();
+        let pool = Pool { kind: PoolKind::CgroupV1, path, reserved_bytes: 0, stall_sample: None };
+        let available = [0, 1000, 2000, 5000].map(|swapped| {
+            let stat = format!("hierarchical_memsw_limit 4000\ntotal_swap {swapped}\n");
+            fs::write(pool.path.join("memory.stat"), stat).unwrap();
+            pool.level().unwrap().available_bytes
+        });
+        fs::remove_dir_all(&pool.path).unwrap();
+        assert_eq!(available, [2500, 2500, 1500, 0]);
+    }
 }
