@@ -87,10 +87,13 @@ impl Userfaultfd {
 
     /// Once protection is on, no processor can still write. Taking it off wakes those that wait.
     pub fn protect(&self, addresses: Range<usize>, is_on: bool) -> io::Result<()> {
-        self.call(
-            WRITE_PROTECT,
-            &mut [addresses.start as u64, addresses.len() as u64, is_on.into()],
-        )
+        let mut fields = [addresses.start as u64, addresses.len() as u64, is_on.into()];
+        loop {
+            match self.call(WRITE_PROTECT, &mut fields) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                outcome => return outcome,
+            }
+        }
     }
 
     /// Has the threads that wait on these addresses try their access again.
