@@ -8,12 +8,14 @@ import socket
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from functools import partial
+from typing import cast
 
 import uvicorn
 from sqlalchemy import event
 from sqlalchemy.engine import ExceptionContext
 
 from memtrade_broker import jobs
+from memtrade_broker.api.connections import MAX_LINGERING, BoundedConnection
 from memtrade_broker.app import create_app
 from memtrade_broker.audit import service as audit
 from memtrade_broker.background import repeating
@@ -30,6 +32,8 @@ SHUTDOWN_SECONDS = 5
 HANG_UP_SECONDS = 0.1
 # Longer than the usual load balancer's 60 s, so that it is the one to close an idle connection.
 KEEP_ALIVE_SECONDS = 75
+# For logs, workers' pipes and the like.
+SPARE_FILES = 64
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +43,10 @@ class Server(uvicorn.Server):
         self, market: Market, on_ready: Callable[[], None], certificate: Certificate | None = None
     ) -> None:
         proxies = [str(network) for network in market.settings.trusted_proxies]
+        connection = partial(BoundedConnection, _most_connections(market.settings))
         config = uvicorn.Config(
             create_app(market, certificate),
+            http=cast(type[asyncio.Protocol], connection),
             log_config=None,
             log_level="warning",
             access_log=False,
@@ -148,3 +154,11 @@ def _allow_many_connections() -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+
+
+def _most_connections(settings: BrokerSettings) -> int:
+    """Callers must not take the files that the database needs."""
+    most_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # A connection to SQLite has up to three.
+    kept_files = 3 * (settings.pool_size + settings.forecast_workers) + MAX_LINGERING + SPARE_FILES
+    return min(settings.max_connections, max(most_files - kept_files, most_files // 2))

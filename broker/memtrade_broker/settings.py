@@ -86,6 +86,7 @@ class BrokerSettings(Settings):
     """Requests a second for each token. Zero lifts the limit."""
     rate_burst: int = Field(10_000, ge=1, le=10**9)
     max_body_size: Annotated[Size, Field(ge=64 << 10, le=1 << 30)] = MAX_BODY_BYTES
+    max_connections: int = Field(100_000, ge=1, le=10**9)
     metrics_token: SecretStr | None = None
 
     spot: str | None = None

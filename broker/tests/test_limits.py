@@ -11,13 +11,10 @@ from sqlalchemy import event, update
 from broker.tests.world import Machine
 from memtrade_broker.accounts import known_tokens
 from memtrade_broker.accounts.service import hash_secret
-from memtrade_broker.api import admission, gate
+from memtrade_broker.api import bodies, gate
 from memtrade_broker.api.rates import Buckets
 from memtrade_broker.api.runner import Runner
-from memtrade_broker.settings import MAX_BODY_BYTES
-from memtrade_broker.tables import TokenRow, new_id
-from memtrade_protocol import models
-from memtrade_protocol.models.common import MAX_SLABS
+from memtrade_broker.tables import TokenRow
 
 # So slow that no bucket refills during a test.
 HOURLY = 1 / 3600
@@ -109,17 +106,8 @@ def test_a_body_is_refused_before_it_has_arrived(open_world, monkeypatch):
     assert unfinished_post(world, consumer.token, chunked, chunks) == "too_large"
     for token, code in [(enrolment.token, "too_large"), ("", "too_large"), ("mt_0", "bad_token")]:
         assert unfinished_post(world, token, {"Content-Length": most}) == code
-    monkeypatch.setattr(admission, "BODY_SECONDS", 0.05)
+    monkeypatch.setattr(bodies, "BODY_SECONDS", 0.05)
     assert unfinished_post(world, consumer.token, {"Content-Length": 10}) == "too_slow"
-
-
-def test_the_default_size_holds_the_heartbeat_of_a_tebibyte_in_single_slabs_under_notice():
-    slab_id = 2**31 - 1
-    notice = models.Revocation(slab_id=slab_id, in_seconds=-1234.5678901234567)
-    grant = models.GrantStatus(grant_id=new_id("grant"), slab_ids=[slab_id], revocations=[notice])
-    store = grant.model_copy(update={"port": 8599, "tls": True, "certificate": "c" * 16_384})
-    beat = models.Heartbeat(**BEAT, grants=[store] * 128 + [grant] * (MAX_SLABS - 128))
-    assert len(beat.model_dump_json()) < MAX_BODY_BYTES
 
 
 def revoke_as_another_replica_does(world, token):

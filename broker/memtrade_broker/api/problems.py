@@ -24,7 +24,15 @@ log = logging.getLogger(__name__)
 _outage_warnings = Buckets(per_second=1, burst=10)
 
 _HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
-_CODES_BY_STATUS = {404: "not_found", 405: "method_not_allowed", 408: "too_slow", 413: "too_large"}
+_CODES_BY_STATUS = {
+    404: "not_found",
+    405: "method_not_allowed",
+    408: "too_slow",
+    413: "too_large",
+    429: "rate_limited",
+    431: "too_large",
+    503: "busy",
+}
 
 
 def install(app: FastAPI) -> None:
@@ -41,9 +49,13 @@ def reply_to(error: Exception) -> Response:
         return _problem(error.status, error.code, error.detail, headers=headers)
     if isinstance(error, Refusal):
         return _problem(error.status, error.code, error.detail, error.constraint)
+    if isinstance(error.__cause__, RecursionError):
+        return _problem(
+            400, "invalid_request", "the body is nested too deeply; five levels suffice"
+        )
     if isinstance(error, HTTPException):
         code = _CODES_BY_STATUS.get(error.status_code, "invalid_request")
-        hint = "" if error.status_code in (408, 413) else "; /openapi.json describes the API"
+        hint = "; /openapi.json describes the API" if error.status_code <= 405 else ""
         return _problem(error.status_code, code, f"{error.detail}{hint}", headers=error.headers)
     if not _outage_warnings.take(None):
         log.warning("a request cannot use the database: %s", first_line(error))

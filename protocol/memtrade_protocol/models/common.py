@@ -2,12 +2,13 @@
 
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 MAX_SLABS = 16_384
 MAX_TERM_SECONDS = 30 * 86_400
 MAX_WAIT_SECONDS = 60
 MAX_AMOUNT_NANOUSD = 10**17
+MAX_FIELDS = 100
 
 Kind = Literal["slabs", "redis"]
 Tier = Literal["tcp", "rdma", "cxl"]
@@ -26,9 +27,19 @@ Item = TypeVar("Item")
 
 
 class Request(BaseModel):
-    """A misspelt field must not be silently ignored."""
+    """A misspelt field must not be silently ignored.
+
+    Each fault that is found takes memory, so a long list is declared with `fail_fast`.
+    """
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_few_fields(cls, value: Any) -> Any:
+        if isinstance(value, dict) and len(value) > MAX_FIELDS:
+            raise ValueError(f"an object has over {MAX_FIELDS} fields; leave out the unknown ones")
+        return value
 
     @field_validator("*", mode="before")
     @classmethod

@@ -142,7 +142,7 @@ class AttachmentUpdate(Request):
 
 class GrantSlabs(Request):
     grant_id: Id
-    slab_ids: list[SlabId] = Field(max_length=MAX_SLABS)
+    slab_ids: list[SlabId] = Field(max_length=MAX_SLABS, fail_fast=True)
 
 
 class LeaseUpdate(Request):
@@ -150,7 +150,10 @@ class LeaseUpdate(Request):
 
     slabs: SlabCount | None = Field(None, description="Resize.")
     release: list[GrantSlabs] = Field(
-        [], max_length=MAX_SLABS, description="When shrinking, the slabs to give up first."
+        [],
+        max_length=MAX_SLABS,
+        fail_fast=True,
+        description="When shrinking, the slabs to give up first.",
     )
     duration_seconds: TermSeconds | None = Field(
         None, description="Renew: start a new term of this length now, at the current price."
@@ -248,8 +251,8 @@ class FailureReport(Request):
 
 
 class LeaseReport(Request):
-    latencies: list[LatencyReport] = Field([], max_length=MAX_SLABS)
-    failures: list[FailureReport] = Field([], max_length=MAX_SLABS)
+    latencies: list[LatencyReport] = Field([], max_length=MAX_SLABS, fail_fast=True)
+    failures: list[FailureReport] = Field([], max_length=MAX_SLABS, fail_fast=True)
 
 
 class Event(Reply):

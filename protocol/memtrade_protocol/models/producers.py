@@ -37,11 +37,14 @@ class ProducerRegister(Request):
 class GrantStatus(Request):
     grant_id: Id
     slab_ids: list[SlabId] = Field(
-        max_length=MAX_SLABS, description="Being served. Listing a slab acknowledges it."
+        max_length=MAX_SLABS,
+        fail_fast=True,
+        description="Being served. Listing a slab acknowledges it.",
     )
     revocations: list[Revocation] = Field(
         [],
         max_length=MAX_SLABS,
+        fail_fast=True,
         description="Under notice, taken back or refused; repeated until no longer assigned.",
     )
     port: int | None = Field(
@@ -78,7 +81,7 @@ class Heartbeat(Request):
     cpu_idle: Fraction = 1
     bandwidth_bytes_per_second: Bytes = Field(description="The cap for all leases together.")
     traffic_bytes_per_second: Bytes = 0
-    grants: list[GrantStatus] = Field([], max_length=MAX_SLABS)
+    grants: list[GrantStatus] = Field([], max_length=MAX_SLABS, fail_fast=True)
     kinds: list[Kind] = Field(["slabs"], max_length=8, description="The leases that it can serve.")
     fabrics: list[FabricOffer] = Field(
         [], max_length=MAX_FABRICS, description="Over which it can serve slabs, beside TCP."
