@@ -1,12 +1,10 @@
 """An owner gets memory back, and the consumer carries on."""
 
-import re
-from pathlib import Path
-
 import pytest
 
 from memtrade_protocol.units import KIB, MIB, SLAB_BYTES
 from tests.support.consumer import PATIENT, connect, count_hits, fill, wait_until
+from tests.support.fake_machine import process_bytes
 
 ENTRIES = 1600
 
@@ -38,10 +36,6 @@ def owner(client, cache):
 def values(cache):
     """More than one slab holds, so both producers have some."""
     return fill(cache, ENTRIES, size_bytes=64 * KIB)
-
-
-def resident_bytes(pid):
-    return KIB * int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
 
 
 def wait_until_replaced(owner, client, cache):
@@ -82,10 +76,10 @@ def test_without_notice_only_that_producers_entries_miss(market, client, cache, 
 
 def test_memory_returns_without_the_broker(market, cache, values, owner):
     slabd_pid = market.producer_status(owner)["slabd_pid"]
-    before_bytes = resident_bytes(slabd_pid)
+    before_bytes = process_bytes(slabd_pid)
     market.kill_broker()
     market.reclaim(owner, SLAB_BYTES, notice="0s")
-    wait_until(lambda: resident_bytes(slabd_pid) < before_bytes - 32 * MIB)
+    wait_until(lambda: process_bytes(slabd_pid) < before_bytes - 32 * MIB)
     assert 0 < count_hits(cache, values) < ENTRIES
     market.start_broker()
     wait_until(lambda: cache.stats().lost_slabs == 1 and cache.stats().slabs == 2)

@@ -16,6 +16,7 @@ from memtrade_protocol.models import LeaseCreate
 from memtrade_protocol.units import MIB
 from tests.support.commands import DEADLINE_SECONDS, Shell, eventually
 from tests.support.consumer import PATIENT
+from tests.support.fake_machine import process_bytes
 from tests.support.gateway import start_gateway
 from tests.support.signals import paused
 
@@ -67,11 +68,6 @@ def load(client, megabytes):
         pipeline.set(number, value_of(number))
     assert all(pipeline.execute())
     return megabytes * 4
-
-
-def resident_bytes(gateway):
-    pages = Path(f"/proc/{gateway.process.pid}/statm").read_text().split()[1]
-    return int(pages) * os.sysconf("SC_PAGE_SIZE")
 
 
 def slabd_pid(market):
@@ -176,12 +172,12 @@ class TestConnections:
 
     def test_a_client_that_does_not_read_holds_up_only_itself(self, gateway, client):
         client.set("large", value_of(1, MIB))
-        before = resident_bytes(gateway)
+        before = process_bytes(gateway.process.pid)
         with connect(gateway) as connection, connection.makefile("rb") as replies:
             connection.sendall(b"GET large\r\n" * 100 + b"SET reached 1\r\n")
             for _ in range(200):
                 assert client.get("reached") is None
-            assert resident_bytes(gateway) - before < 48 * MIB
+            assert process_bytes(gateway.process.pid) - before < 48 * MIB
             reply = b"$%d\r\n%b\r\n" % (MIB, value_of(1, MIB))
             assert all(replies.read(len(reply)) == reply for _ in range(100))
             assert replies.readline() == b"+OK\r\n"

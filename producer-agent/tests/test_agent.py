@@ -13,8 +13,9 @@ from memtrade_producer.kernel import Kernel, Pool
 from memtrade_protocol.client import BrokerClient
 from memtrade_protocol.models import LeaseCreate, ProducerDrain
 from memtrade_protocol.units import MIB, SLAB_BYTES
+from tests.support.commands import is_running
 from tests.support.consumer import wait_until
-from tests.support.fake_machine import is_running, process_bytes
+from tests.support.fake_machine import resident_slabs
 from tests.support.signals import freeze
 from tests.support.slab_client import Gone, SlabClient
 
@@ -57,10 +58,6 @@ def lender(start_market, new_market_directory, machine, tmp_path):
     market = start_market(directory, producers=1, lend_bytes=512 * MIB, producer_settings=settings)
     with contextlib.ExitStack() as stack:
         yield Lender(market, stack)
-
-
-def resident_slabs(pid):
-    return round(process_bytes(pid, "RssAnon") / SLAB_BYTES)
 
 
 def memtrade(*arguments):

@@ -10,15 +10,11 @@ from memtrade_producer.slabd import Slabd, SlabdFailed, watch_for
 from memtrade_protocol.units import GIB, MIB, SLAB_BYTES
 from tests.support import slab_client as wire
 from tests.support.consumer import wait_until
-from tests.support.fake_machine import process_bytes
+from tests.support.fake_machine import process_bytes, resident_slabs
 
 
 def held(status):
     return {grant.grant_id: grant.slab_ids for grant in status.grants}
-
-
-def resident_slabs(slabd):
-    return round(process_bytes(slabd.pid, "RssAnon") / SLAB_BYTES)
 
 
 def test_a_notice_reaches_each_connection_once_and_the_slab_stays(slabd, grant, connect):
@@ -43,7 +39,7 @@ def test_the_brokers_notice_frees_the_slab_when_it_runs_out(slabd, grant, connec
     client.fill(0)
     started = time.monotonic()
     slabd.assign([grant("a", [0], revocations=[{"slab_id": 0, "in_seconds": 0.5}])], 8)
-    wait_until(lambda: resident_slabs(slabd) == 0)
+    wait_until(lambda: resident_slabs(slabd.pid) == 0)
     assert time.monotonic() - started >= 0.5
     with pytest.raises(wire.Gone):
         client.read(0, 0, 1)
@@ -81,7 +77,7 @@ def test_a_grant_expires_unless_renewed_and_a_late_renewal_finds_it_empty(slabd,
     client.fill(0)
     slabd.assign([grant("a", [0], expires_in_seconds=4.1), grant("b", [0])], 8)
     wait_until(lambda: held(slabd.status) == {"b": [0]})
-    assert resident_slabs(slabd) == 0
+    assert resident_slabs(slabd.pid) == 0
     with pytest.raises(ConnectionError):
         client.ping()
     with pytest.raises(wire.Refused):
@@ -104,7 +100,7 @@ def test_a_shortage_frees_what_restores_the_headroom(machine, start_slabd, grant
     for grant_id, slab_ids in held(slabd.status).items():
         for slab_id in slab_ids:
             clients[grant_id].fill(slab_id)
-    assert slabd.refresh().held_slabs == resident_slabs(slabd) == 6
+    assert slabd.refresh().held_slabs == resident_slabs(slabd.pid) == 6
 
     if short == "machine":
         machine.set_memory(free=20 * MIB)
@@ -112,7 +108,7 @@ def test_a_shortage_frees_what_restores_the_headroom(machine, start_slabd, grant
         machine.set_cgroup(version, "pod", GIB, GIB, inactive_file=20 * MIB)
     first, *_ = wait_until(lambda: [status for status in reports if status.pressure_slabs])
     assert held(first) == {"a": [0, 1, 2], "b": [0]}
-    assert resident_slabs(slabd) <= 4
+    assert resident_slabs(slabd.pid) <= 4
     assert (1, 0) in clients["b"].ping()
 
 
@@ -144,7 +140,7 @@ def test_it_is_first_for_the_oom_killer_and_leaks_nothing(slabd, grant):
         undumped_bytes += size_bytes if name == "VmFlags:" and "dd" in values else 0
     assert undumped_bytes >= 2 * SLAB_BYTES
     assert status.swappable == (process_bytes(slabd.pid, "VmLck") < 2 * SLAB_BYTES)
-    assert resident_slabs(slabd) == 0
+    assert resident_slabs(slabd.pid) == 0
 
 
 def test_a_port_in_use_is_named_with_its_remedy(slabd):

@@ -19,8 +19,9 @@ from memtrade_producer.settings import ProducerSettings
 from memtrade_producer.stores.site import find_site
 from memtrade_protocol.units import KIB, MIB, SLAB_BYTES
 from tests.support.certificates import write_certificate
+from tests.support.commands import is_running
 from tests.support.consumer import wait_until
-from tests.support.fake_machine import is_running, process_bytes
+from tests.support.fake_machine import process_bytes
 from tests.support.ports import reserved_port
 from tests.support.signals import freeze, paused
 

@@ -10,9 +10,8 @@ from memtrade_protocol.client import BrokerClient
 from memtrade_protocol.models import LeaseCreate
 from memtrade_protocol.units import MIB
 from tests.support.certificates import write_certificate
-from tests.support.commands import Shell
+from tests.support.commands import Shell, is_running
 from tests.support.consumer import wait_until
-from tests.support.fake_machine import is_running
 from tests.support.signals import freeze
 
 

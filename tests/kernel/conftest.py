@@ -10,6 +10,7 @@ import pytest
 
 from tests.kernel.guest import KERNELS, NEW_KERNEL, OLD_KERNEL
 from tests.kernel.lab import Lab, Machine, mark_tests_in
+from tests.kernel.silo_device import Silo
 
 
 def kernel_of(item):
@@ -48,3 +49,15 @@ def old_guest(lab, request):
 def any_guest(lab, request):
     """Each kernel in turn."""
     yield from lab.lend(request.session, Machine(request.param))
+
+
+@pytest.fixture
+def silo(guest):
+    yield (silo := Silo(guest))
+    silo.clean_up()
+
+
+@pytest.fixture
+def any_silo(any_guest):
+    yield (silo := Silo(any_guest))
+    silo.clean_up()

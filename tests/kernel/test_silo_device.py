@@ -3,7 +3,7 @@
 import pytest
 
 from tests.kernel.guest import KERNELS, build_silo
-from tests.kernel.silo_device import MAPPED_DISK, SYSFS, Silo, check_pages
+from tests.kernel.silo_device import MAPPED_DISK, SYSFS, check_pages
 
 # A disk that completes nothing until it is suspended, so that races do not depend on timing.
 STUCK = "delay /dev/vda 0 3600000"
@@ -13,18 +13,6 @@ release() { dm suspend; dm resume; }
 in_flight() { read -r _ _ _ reads writes _ < <(dm status); ((reads + writes == $1)); }
 await_in_flight() { until in_flight $1; do nap 0.1; done; }
 """
-
-
-@pytest.fixture
-def silo(guest):
-    yield (silo := Silo(guest))
-    silo.clean_up()
-
-
-@pytest.fixture
-def any_silo(any_guest):
-    yield (silo := Silo(any_guest))
-    silo.clean_up()
 
 
 @pytest.mark.parametrize("kernel", KERNELS)

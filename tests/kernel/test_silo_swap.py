@@ -1,24 +1,10 @@
 """Silo as swap, under real programs and real reclaim."""
 
-import pytest
-
-from tests.kernel.silo_device import CGROUP, PAGES_PER_MIB, Silo, check_pages
+from tests.kernel.silo_device import CGROUP, PAGES_PER_MIB, check_pages
 
 HELD_MIB = 16
 HELD_PAGES = HELD_MIB * PAGES_PER_MIB
 SLOW_DISK = "/dev/vdb"
-
-
-@pytest.fixture
-def silo(guest):
-    yield (silo := Silo(guest))
-    silo.clean_up()
-
-
-@pytest.fixture
-def any_silo(any_guest):
-    yield (silo := Silo(any_guest))
-    silo.clean_up()
 
 
 def test_freed_slots_are_dropped_and_swap_pins_the_module(any_silo):

@@ -16,11 +16,8 @@ def process_bytes(pid, field="VmRSS"):
     return int(re.search(rf"^{field}:\s*(\d+) kB", status, re.MULTILINE)[1]) << 10
 
 
-def is_running(pid):
-    try:
-        return "State:\tZ" not in Path(f"/proc/{pid}/status").read_text()
-    except (FileNotFoundError, ProcessLookupError):
-        return False
+def resident_slabs(pid):
+    return round(process_bytes(pid, "RssAnon") / SLAB_BYTES)
 
 
 class FakeMachine:
@@ -87,7 +84,7 @@ class FakeMachine:
         def follow():
             while True:
                 # A figure from half-way through freeing a slab would look like a new shortage.
-                slabs = round(process_bytes(slabd_pid, "RssAnon") / SLAB_BYTES)
+                slabs = resident_slabs(slabd_pid)
                 self.set_memory(free=max(idle_bytes - slabs * SLAB_BYTES, 0))
                 if done.wait(0.01):
                     return
