@@ -3,7 +3,8 @@
 #
 #   setup.sh tools            check for Python, a C compiler and Rust
 #   setup.sh install EXTRA    that, then build and install into .venv if anything has changed
-#   setup.sh test-servers     fetch PostgreSQL, Redis and Valkey unless they are installed
+#   setup.sh test-servers     fetch PostgreSQL, Redis and Valkey unless they are installed, and
+#                             warn of what else the tests lack
 #   setup.sh bench-redis      fetch a Redis that can defragment, which Debian's cannot
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -150,10 +151,13 @@ test_servers() {
     have initdb || compgen -G '/usr/lib/postgresql/*/bin/initdb' >/dev/null ||
         fetch_programs postgresql postgresql initdb postgres pg_ctl pg_isready ||
         say "No PostgreSQL, so its tests will be skipped; to run them: apt-get install postgresql"
-    have redis-server || fetch_programs redis redis-server redis-server ||
-        say "No Redis, so its tests will be skipped; to run them: apt-get install redis-server"
+    have redis-server || fetch_programs redis redis-server redis-server redis-cli ||
+        say "No Redis, so its tests will fail; to run them: apt-get install redis-server"
     have valkey-server || fetch_programs valkey valkey-server valkey-server ||
-        say "No Valkey, so its tests will be skipped; to run them, install it or micromamba"
+        say "No Valkey, so its tests will fail; to run them, install valkey-server or micromamba"
+    [ -w /dev/userfaultfd ] || [ "$EUID" -eq 0 ] || grep -qsx 1 /proc/sys/vm/unprivileged_userfaultfd ||
+        say "No permission for userfaultfd, so the tests of regions will fail; to run them:" \
+            "sudo setfacl -m u:\$USER:rw /dev/userfaultfd"
 }
 
 bench_redis() {
