@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from memtrade_cli.commands import producer_checks, producer_join, producer_stores
-from memtrade_cli.commands.producer_harvest import (
+from memtrade_cli.commands.producer_harvest import harvest, print_services, start_logging
+from memtrade_cli.commands.producer_options import (
     BetterOption,
     CgroupOption,
     ChunkOption,
@@ -22,10 +23,7 @@ from memtrade_cli.commands.producer_harvest import (
     SwapOption,
     ThresholdOption,
     UnitOption,
-    harvest,
     named_services,
-    print_services,
-    start_logging,
 )
 from memtrade_cli.flags import ConfigOption, JsonOption, TokenOption, UrlOption, option
 from memtrade_cli.output import print_json, print_report

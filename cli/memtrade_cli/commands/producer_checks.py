@@ -12,7 +12,7 @@ from rich.table import Table
 from memtrade_cli import output
 from memtrade_cli.amounts import format_price
 from memtrade_cli.commands import producer_stores
-from memtrade_cli.commands.producer_harvest import StateDirOption
+from memtrade_cli.commands.producer_options import StateDirOption
 from memtrade_cli.flags import ConfigOption, JsonOption, TokenOption, UrlOption
 from memtrade_cli.interrupts import interrupt_on_termination
 from memtrade_cli.output import cell

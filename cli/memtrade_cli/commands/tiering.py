@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from memtrade_cli.commands.producer_harvest import KernelRootOption
+from memtrade_cli.commands.producer_options import KernelRootOption
 from memtrade_cli.flags import JsonOption, option
 from memtrade_cli.output import print_json, print_line, print_report, print_table
 from memtrade_protocol.errors import InvalidInput
