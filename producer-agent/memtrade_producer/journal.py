@@ -24,7 +24,6 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, Field
 from pydantic_core import PydanticSerializationError
 
-from memtrade_producer.durable import replace_durably
 from memtrade_producer.kernel import PAGE_BYTES, read_text
 from memtrade_producer.swap.changes import (
     AnySwapChange,
@@ -33,6 +32,7 @@ from memtrade_producer.swap.changes import (
     SwapFile,
     inode_of,
 )
+from memtrade_protocol.durable_files import replace_durably
 from memtrade_protocol.errors import InvalidInput, MemtradeError
 from memtrade_protocol.records import read_record
 

@@ -7,7 +7,7 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict
 
-from memtrade_producer.durable import replace_durably
+from memtrade_protocol.durable_files import replace_durably
 from memtrade_protocol.errors import InvalidInput, MemtradeError
 from memtrade_protocol.models.common import Id
 from memtrade_protocol.records import read_record

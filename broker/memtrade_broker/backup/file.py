@@ -15,6 +15,7 @@ from sqlalchemy.exc import DBAPIError
 
 from memtrade_broker.database import first_line
 from memtrade_broker.migrations import BACKUP_TABLE
+from memtrade_protocol.durable_files import sync_directory
 from memtrade_protocol.errors import InvalidInput, MemtradeError
 
 
@@ -45,7 +46,7 @@ def creating(path: Path, *, overwrite: bool) -> Iterator[Connection]:
         finally:
             os.close(handle)
             Path(name).unlink(missing_ok=True)
-        _sync_directory(path.parent)
+        sync_directory(path.parent)
     except OSError as error:
         raise MemtradeError(f"cannot write {path}: {error.strerror}") from error
     except DBAPIError as error:
@@ -123,11 +124,3 @@ def _digest(connection: Connection, label: Label) -> str:
         for row in rows:
             digest.update(ascii(tuple(row)).encode())
     return digest.hexdigest()
-
-
-def _sync_directory(directory: Path) -> None:
-    handle = os.open(directory, os.O_RDONLY)
-    try:
-        os.fsync(handle)
-    finally:
-        os.close(handle)

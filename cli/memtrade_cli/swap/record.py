@@ -8,10 +8,10 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from memtrade_producer.durable import replace_durably
 from memtrade_producer.exclusion import LEASED_SWAP_RECORD
 from memtrade_producer.kernel import read_number, read_text
 from memtrade_producer.swap import SwapArea, inspect_swap
+from memtrade_protocol.durable_files import replace_durably
 from memtrade_protocol.errors import MemtradeError
 from memtrade_protocol.records import read_record
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from memtrade_producer.durable import replace_durably
 from memtrade_producer.service import environment, files
 from memtrade_producer.settings import ProducerSettings
 from memtrade_protocol.client import BrokerClient
+from memtrade_protocol.durable_files import replace_durably
 from memtrade_protocol.errors import (
     BrokerUnavailable,
     InvalidInput,

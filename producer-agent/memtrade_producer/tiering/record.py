@@ -8,10 +8,10 @@ from pathlib import Path
 
 from pydantic import BaseModel, field_validator
 
-from memtrade_producer.durable import replace_durably
 from memtrade_producer.kernel import read_text
 from memtrade_producer.tiering.knobs import KNOBS
 from memtrade_producer.tiering.movement import Movement
+from memtrade_protocol.durable_files import replace_durably
 from memtrade_protocol.errors import InvalidInput, MemtradeError
 from memtrade_protocol.records import read_record
 

@@ -14,8 +14,13 @@ def replace_durably(file: Path, text: str, mode: int = 0o600) -> None:
         opened.flush()
         os.fsync(descriptor)
     draft.replace(file)
-    directory = os.open(file.parent, os.O_RDONLY)
+    sync_directory(file.parent)
+
+
+def sync_directory(directory: Path) -> None:
+    """A file's new name survives a crash only after this."""
+    handle = os.open(directory, os.O_RDONLY)
     try:
-        os.fsync(directory)
+        os.fsync(handle)
     finally:
-        os.close(directory)
+        os.close(handle)
