@@ -154,7 +154,7 @@ test_servers() {
     have redis-server || fetch_programs redis redis-server redis-server redis-cli ||
         say "No Redis, so its tests will fail; to run them: apt-get install redis-server"
     have valkey-server || fetch_programs valkey valkey-server valkey-server ||
-        say "No Valkey, so its tests will fail; to run them, install valkey-server or micromamba"
+        say "No Valkey, so its tests will be skipped; to run them, install valkey-server or micromamba"
     [ -w /dev/userfaultfd ] || [ "$EUID" -eq 0 ] || grep -qsx 1 /proc/sys/vm/unprivileged_userfaultfd ||
         say "No permission for userfaultfd, so the tests of regions will fail; to run them:" \
             "sudo setfacl -m u:\$USER:rw /dev/userfaultfd"

@@ -13,7 +13,9 @@ from memtrade_protocol.units import MIB
 from tests.support.certificates import write_certificate
 from tests.support.consumer import connect, count_hits, fill, round_trips, wait_until
 from tests.support.shared_cache import StoreProxy, attach, new_cache, store_client
+from tests.support.valkey import needs_valkey
 
+pytestmark = needs_valkey
 SERVERS = ["redis-server", "valkey-server"]
 
 

@@ -8,6 +8,7 @@ import pytest
 from memtrade_producer.doctor import examine, tiers
 from memtrade_producer.settings import ProducerSettings
 from tests.support.commands import Shell
+from tests.support.valkey import needs_valkey
 
 SWAPS = "Filename Type Size Used Priority\n"
 
@@ -44,6 +45,7 @@ def findings(machine, **settings):
     return {finding.name: finding for finding in found}
 
 
+@needs_valkey
 def test_a_healthy_machine_needs_no_fix_and_no_broker(healthy):
     found = findings(healthy, store_cgroup="/", store_server="valkey-server")
     assert {(finding.status, finding.fix) for finding in found.values()} == {("ok", None)}

@@ -24,7 +24,9 @@ from tests.support.consumer import wait_until
 from tests.support.fake_machine import process_bytes
 from tests.support.ports import reserved_port
 from tests.support.signals import freeze, paused
+from tests.support.valkey import needs_valkey
 
+pytestmark = needs_valkey
 on_both = pytest.mark.parametrize("server", ["redis-server", "valkey-server"])
 
 

@@ -12,6 +12,7 @@ from memtrade_producer.stores import cgroups
 from memtrade_producer.stores.site import find_site, prepared_site
 from memtrade_protocol.errors import InvalidInput
 from tests.support.certificates import write_certificate
+from tests.support.valkey import needs_valkey
 
 
 @pytest.fixture
@@ -21,6 +22,7 @@ def settings(machine, tmp_path):
     )
 
 
+@needs_valkey
 def test_valkey_is_preferred_and_without_a_server_only_slabs_are_offered(settings, monkeypatch):
     assert find_site(settings()).program.name == "Valkey"
     monkeypatch.setenv("PATH", "/nowhere")
@@ -30,6 +32,7 @@ def test_valkey_is_preferred_and_without_a_server_only_slabs_are_offered(setting
     assert (finding.status, "only slabs" in finding.detail) == ("note", True)
 
 
+@needs_valkey
 def test_the_doctor_names_the_server_and_says_if_it_cannot_defragment(settings):
     found = doctor.examine(settings(store_server="valkey-server"))[0]
     assert (found.status, shutil.which("valkey-server") in found.detail) == ("ok", True)

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 from markdown_it import MarkdownIt
@@ -64,7 +65,7 @@ def links(page):
 def anchors(page):
     """As GitHub names the headings."""
     tokens, seen, found = _tokens(page), Counter(), set()
-    for opening, heading in zip(tokens, tokens[1:], strict=False):
+    for opening, heading in pairwise(tokens):
         if opening.type == "heading_open":
             title = "".join(span.content for span in heading.children)
             name = re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-")
