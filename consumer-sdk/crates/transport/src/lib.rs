@@ -10,6 +10,9 @@ mod connection;
 #[cfg(test)]
 #[path = "../tests/contract/mod.rs"]
 mod contract;
+#[cfg(test)]
+#[path = "../tests/damaged_replies/mod.rs"]
+mod damaged_replies;
 mod fast_tier;
 mod line;
 mod link;

@@ -19,7 +19,7 @@ use crate::writer;
 
 const MAX_READERS: usize = 16;
 /// More than a grant can have slabs, so only a misbehaving producer gets here.
-const MAX_NOTICES: usize = 1 << 16;
+pub(crate) const MAX_NOTICES: usize = 1 << 16;
 
 /// Counts over all of a pool's links.
 #[derive(Default)]
@@ -251,9 +251,12 @@ impl Link {
     pub(crate) fn take_notice(&self, Notice { slab_id, remaining_ms }: Notice) {
         let gone_at = Instant::now() + Duration::from_millis(remaining_ms.into());
         let mut state = self.lock();
-        let known = state.notices.entry(slab_id).or_insert(gone_at);
-        *known = gone_at.min(*known);
-        let is_flooded = state.notices.len() > MAX_NOTICES;
+        // A call that is under way goes on reading notices until its deadline.
+        let is_flooded = state.notices.len() == MAX_NOTICES;
+        if !is_flooded {
+            let known = state.notices.entry(slab_id).or_insert(gone_at);
+            *known = gone_at.min(*known);
+        }
         drop(state);
         if is_flooded {
             self.fail(FailureReason::Corrupt);
