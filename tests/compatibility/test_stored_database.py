@@ -83,6 +83,23 @@ def test_a_database_opens_through_the_migrations(sample, tmp_path):
     check_is_whole(migrated(shutil.copy(sample, tmp_path)), sample)
 
 
+@each_sample("broker.db")
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "UPDATE ledger SET amount_nanousd = amount_nanousd + 1 WHERE id = 1",
+        "DELETE FROM budgets",
+        "UPDATE accounts SET name = 'another'",
+    ],
+)
+def test_a_migration_that_lost_something_would_be_caught(sample, tmp_path, damage):
+    path = migrated(shutil.copy(sample, tmp_path))
+    with closing(sqlite3.connect(path, isolation_level=None)) as database:
+        assert database.execute(damage).rowcount
+    with pytest.raises(AssertionError):
+        check_is_whole(path, sample)
+
+
 @each_sample("backup.db")
 def test_a_backup_restores_to_postgresql(sample):
     with postgres_server() as server:
