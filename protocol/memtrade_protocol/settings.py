@@ -84,6 +84,9 @@ class Settings(BaseSettings):
         except tomllib.TOMLDecodeError as error:
             hint = 'write name = "value" once per setting, with straight quotes'
             raise InvalidInput(f"{path} is not valid TOML: {error}; {hint}") from error
+        except (RecursionError, ValueError) as error:
+            fault = "has too many nested brackets or too long a number"
+            raise InvalidInput(f"{path} {fault}; check that it is the settings file") from error
         for name in document.keys() & cls.model_fields.keys() - Settings.model_fields.keys():
             raise InvalidInput(f"{path}: {name} belongs under [{cls.section}]")
         _refuse_unknown(document, [*Settings.model_fields, *SECTIONS], str(path))

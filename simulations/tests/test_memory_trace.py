@@ -228,6 +228,11 @@ class TestOwnExports:
 
 
 class TestPrometheus:
+    def test_a_number_beyond_any_float_is_refused(self, read):
+        result = [{"metric": {}, "values": [[10**400, "1"]]}]
+        with pytest.raises(InvalidInput, match="neither the answer"):
+            read(json.dumps({"status": "success", "data": {"result": result}}))
+
     def test_available_is_preferred_and_paired_with_total(self, read):
         values = {
             "MemFree": [1, 1],
@@ -331,6 +336,11 @@ class TestPublishedLayouts:
         lines = [json.dumps(row | {"alloc_collection_id": alloc}) for alloc in ("0", "77")]
         size = json.dumps({"time": "0", "machine_id": "5", "capacity": {"memory": 0.5}})
         assert shares(read({"usage.json": "\n".join(lines), "events.json": size})) == {"5": [0.75]}
+        listed = json.dumps(list(map(json.loads, lines)), indent=2)
+        assert shares(read({"usage.json": listed})) == {"5": [0.75]}
+        unreadable = [json.dumps(row | {"alloc_collection_id": 1e999}), "[" * 100_000]
+        trace = read({"usage.json": "\n".join(lines + unreadable)})
+        assert (shares(trace), trace.dropped) == ({"5": [0.75]}, {"that cannot be read": 2})
 
     def test_alibaba_with_its_meta_is_read_in_chunks(self, read, monkeypatch):
         monkeypatch.setattr(sheet, "CHUNK_CHARACTERS", 1)

@@ -83,6 +83,12 @@ def test_every_form_gives_the_same_curve(read, text):
     assert not found.dropped
 
 
+@pytest.mark.parametrize("filler", ["9", ",", "a,"])
+def test_an_endless_result_line_costs_only_itself(read, filler):
+    found = read(f"{RESULTS}web {filler * 500_000} LRU cache size 1\n")
+    assert (len(found.curves), found.dropped["unreadable"]) == (1, 1)
+
+
 def test_bad_rows_are_counted_and_bumps_levelled(read):
     rows = ["a,1,0.5,70", "a,1,0.5,", "a,2,0.6,", "a,3,0.1,", "a,4,n/a,", "a,-1,0.9,", "b,1,0.5,"]
     found = read("\n".join(["name,size_bytes,miss_ratio,qps", *rows, "Total,11,3.6,70"]))
@@ -98,13 +104,14 @@ def test_bad_rows_are_counted_and_bumps_levelled(read):
         ("size,latency\n1,2\n", {}, "no ratio column"),
         ("size,miss_ratio\n1,0.5\n2,0.4\n", {}, "unit of the sizes"),
         ("size_mb,miss_ratio\n1,0.5\n", {}, "two sizes"),
+        ("size_mb,miss_ratio\n1,0.5\n1e308,0.4\n", {}, "which no cache has"),
         ("size_mb,miss_ratio\n1,0.5\n2,0.9\n", {}, "larger caches miss more"),
         ("size_mb,miss_ratio\n1,5\n2,0.9\n3,0.5\n", {}, "5 is above 1"),
         ("size_mb,miss_ratio\n1,0.5\n1,0.9\n2,0.1\n", {}, "name column"),
         ("size_mb,a miss ratio,b miss ratio\n1,0.5,0.4\n", {}, "may both be the ratio"),
         (RESULTS, {"policy": "arc"}, "such as LRU"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_refusal_names_its_cause(read, text, options, cause):
     with pytest.raises(InvalidInput, match=cause):

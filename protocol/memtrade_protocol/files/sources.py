@@ -19,6 +19,8 @@ _NOT_DATA = re.compile(
     r"(^|/)(\.[^./]|__MACOSX/|~\$|(readme|licen[cs]e|thumbs\.db|desktop\.ini)[^/]*$)", re.IGNORECASE
 )
 _SPREADSHEET_MEMBERS = {"[Content_Types].xml", "mimetype"}
+# A password, an unknown version or compression, or a name or an offset that cannot be.
+_UNKNOWN_TO_ZIPFILE = (RuntimeError, ValueError)
 
 
 class Source:
@@ -121,7 +123,11 @@ def _unpack(name: str, file: IO[bytes], depth: int) -> Iterator[Source]:
 
 
 def _unzip(name: str, file: IO[bytes], depth: int) -> Iterator[Source]:
-    with zipfile.ZipFile(file) as archive:
+    try:
+        archive = zipfile.ZipFile(file)
+    except _UNKNOWN_TO_ZIPFILE as error:
+        raise InvalidInput(f"cannot open {name}; unpack it first") from error
+    with archive:
         if _SPREADSHEET_MEMBERS.intersection(archive.namelist()):
             raise InvalidInput(f"{name} is a spreadsheet; save it as CSV")
         for member in sorted(archive.namelist(), key=natural_order):
@@ -129,7 +135,7 @@ def _unzip(name: str, file: IO[bytes], depth: int) -> Iterator[Source]:
                 continue
             try:
                 content = archive.open(member)
-            except RuntimeError as error:  # A password, or an unknown compression.
+            except _UNKNOWN_TO_ZIPFILE as error:
                 raise InvalidInput(f"cannot open {member} in {name}; unpack it first") from error
             with content:
                 yield from _unpack(f"{name}/{member}", content, depth + 1)

@@ -26,7 +26,7 @@ def read_prometheus(answers: list[Any], name: str, into: Readings) -> str:
         try:
             labels = {str(key): str(value) for key, value in result.get("metric", {}).items()}
             points = np.array(result.get("values") or [result["value"]], float).reshape(-1, 2)
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
+        except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
             raise NotATrace(
                 f"{name} is JSON, but neither the answer to a Prometheus range query nor a list "
                 "of flat records; export it as one of those, or as CSV"

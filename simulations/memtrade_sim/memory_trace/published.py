@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from memtrade_protocol.files import Source, Table
+from memtrade_sim.memory_trace.json_export import json_documents
 from memtrade_sim.memory_trace.model import (
     ASSUMED_CAPACITY_BYTES,
     DAY_SECONDS,
@@ -103,12 +104,12 @@ def _read_alibaba(source: Source, into: Readings, *, machine: int, time: int) ->
 
 
 def read_google_2019(source: Source, into: Readings) -> str:
-    """instance_usage and machine_events, one JSON object a line."""
-    for text in chunks_of(source):
+    """instance_usage and machine_events, one JSON object a line or in one list."""
+    for records in _json_records(source):
         tasks, sizes = [], []
-        for line in filter(str.strip, text.splitlines()):
+        for record in records:
             try:
-                row = json.loads(line)
+                row = json.loads(record) if isinstance(record, str) else record
                 machine = str(row["machine_id"])
                 if "capacity" in row:
                     size = float(row["capacity"].get("memory", 0))
@@ -117,13 +118,21 @@ def read_google_2019(source: Source, into: Readings) -> str:
                 elif "average_usage" in row and not int(row.get("alloc_collection_id") or 0):
                     period = float(row["start_time"]), float(row["end_time"])
                     tasks.append((machine, *period, float(row["average_usage"].get("memory", 0))))
-            except (ValueError, KeyError, TypeError, AttributeError):
+            except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
                 into.drop("that cannot be read", 1)
         if tasks:
             _add_tasks(into, *_columns(tasks))
         if sizes:
             _add_sizes(into, *_columns(sizes))
     return GOOGLE_CLUSTER
+
+
+def _json_records(source: Source) -> Iterator[Iterable[Any]]:
+    """Lines are left as text, so that a bad one costs only itself."""
+    if source.head().lstrip().startswith("["):
+        documents = json_documents(source.text(), source.name)
+        return (it if isinstance(it, list) else [it] for it in documents)
+    return (filter(str.strip, text.splitlines()) for text in chunks_of(source))
 
 
 def _columns(rows: Iterable[tuple[Any, ...]]) -> list[Any]:

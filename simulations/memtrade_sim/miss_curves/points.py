@@ -16,11 +16,14 @@ from memtrade_protocol.units import MIB, parse_size
 MAX_STRAY_SHARE = 0.1
 # Runs of one simulation can differ by this much.
 NOISE_RATIO = 0.01
+# With this, and a pattern that tries each word and gap once, no line takes long to refuse.
+MAX_RESULT_CHARACTERS = 4096
 
-_GAP = r'[\s,;"]+'
+_GAP = r'[\s,;"]++'
 _RATIO = r"(\d+(?:[.,]\d+)?(?:e-?\d+)?)"
 _RESULT_LINE = re.compile(
-    rf'([^\s,;"]+){_GAP}([^\s"]+?){_GAP}cache{_GAP}size{_GAP}(\d+(?:\.\d+)?) *([kmgt]i?b|b)?'
+    rf'(?<![^\s,;"])([^\s,;"]+){_GAP}([^\s"]+?){_GAP}'
+    rf"cache{_GAP}size{_GAP}(\d+(?:\.\d+)?) *([kmgt]i?b|b)?"
     rf"{_GAP}\d+{_GAP}req{_GAP}miss{_GAP}ratio{_GAP}{_RATIO}"
     rf"(?:{_GAP}byte{_GAP}miss{_GAP}ratio{_GAP}{_RATIO})?",
     re.IGNORECASE,
@@ -66,7 +69,9 @@ class NoCurves(InvalidInput):
 def points_from_text(text: str, name: str) -> list[Point | None]:
     text = unicodedata.normalize("NFKC", text)
     lines = [line for line in text.splitlines() if _RESULT_WORDS.search(line)]
-    results = [_RESULT_LINE.search(line) for line in lines]
+    results = [
+        _RESULT_LINE.search(line) if len(line) <= MAX_RESULT_CHARACTERS else None for line in lines
+    ]
     if any(results):
         unreadable: list[Point | None] = [None] * results.count(None)
         return unreadable + _from_results([it for it in results if it])

@@ -24,6 +24,8 @@ from memtrade_sim.miss_curves.statistics import (
     statistics_beside,
 )
 
+MAX_SIZE_BYTES = 2**64
+
 
 @dataclass
 class _Reading:
@@ -100,6 +102,10 @@ def _build(points: Sequence[Point], reading: _Reading) -> MissCurve | None:
     ratios: dict[float, float] = {}
     for point in points:
         size_bytes = point.size * point.sampling * (object_bytes if point.counts_objects else 1)
+        if not size_bytes < MAX_SIZE_BYTES:
+            raise InvalidInput(
+                f"the curve {name} has the size {point.size:g}, which no cache has; check its unit"
+            )
         earlier = ratios.get(size_bytes, point.miss_ratio)
         if abs(earlier - point.miss_ratio) > NOISE_RATIO:
             raise InvalidInput(
