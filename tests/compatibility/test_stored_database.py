@@ -87,7 +87,7 @@ def test_a_database_opens_through_the_migrations(sample, tmp_path):
 @pytest.mark.parametrize(
     "damage",
     [
-        "UPDATE ledger SET amount_nanousd = amount_nanousd + 1 WHERE id = 1",
+        "UPDATE accounts SET balance_nanousd = balance_nanousd + 1",
         "DELETE FROM budgets",
         "UPDATE accounts SET name = 'another'",
     ],
