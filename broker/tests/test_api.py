@@ -1,77 +1,16 @@
-"""Tenants, tokens, retries, pages, long polls and bad input."""
+"""Secrets, tokens, retries, pages, long polls and bad input."""
 
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from sqlalchemy import select
 
-from broker.tests.world import wish
+from broker.tests.routes import LEASE
+from broker.tests.world import dump, wish
 from memtrade_broker.settings import MAX_BODY_BYTES
-from memtrade_broker.tables import Table
 from memtrade_protocol.errors import BrokerError, NoCapacity, Unauthorized
 from memtrade_protocol.models import LeaseUpdate
-
-LEASE = {"slabs": 1, "duration_seconds": 60}
-MONEY = {"amount_nanousd": 1}
-BEAT = dict.fromkeys(
-    ["capacity_bytes", "owner_bytes", "lendable_slabs", "bandwidth_bytes_per_second"], 1
-)
-# Each route with a valid body, and what another tenant's consumer and producer tokens get.
-ROUTES = {
-    "GET /account": (None, 200, 200),
-    "GET /accounts": (None, 403, 403),
-    "POST /accounts": ({"name": "n"}, 403, 403),
-    "GET /accounts/{account_id}": (None, 404, 404),
-    "GET /accounts/{account_id}/tokens": (None, 404, 404),
-    "POST /accounts/{account_id}/tokens": ({"role": "operator"}, 403, 403),
-    "POST /accounts/{account_id}/deposits": (MONEY, 403, 403),
-    "POST /accounts/{account_id}/payouts": (MONEY, 403, 403),
-    "DELETE /tokens/{token_id}": (None, 404, 404),
-    "GET /ledger": (None, 200, 200),
-    "GET /events": (None, 200, 200),
-    "GET /price": (None, 200, 200),
-    "GET /price/history": (None, 200, 200),
-    "POST /quotes": (LEASE, 200, 200),
-    "GET /leases": (None, 200, 403),
-    "POST /leases": (LEASE, 402, 403),
-    "GET /leases/{lease_id}": (None, 404, 403),
-    "PATCH /leases/{lease_id}": ({"slabs": 2}, 404, 403),
-    "DELETE /leases/{lease_id}": (None, 404, 403),
-    "POST /leases/{lease_id}/reports": ({}, 404, 403),
-    "PUT /leases/{lease_id}/attachments/{attachment_id}": ({"seconds": 1}, 404, 403),
-    "DELETE /leases/{lease_id}/attachments/{attachment_id}": (None, 404, 403),
-    "GET /producers": (None, 403, 200),
-    "POST /producers": ({"id": "{producer_id}", "name": "n", "address": "10.0.0.2:1"}, 403, 404),
-    "GET /producers/{producer_id}": (None, 403, 404),
-    "DELETE /producers/{producer_id}": (None, 403, 404),
-    "POST /producers/{producer_id}/heartbeat": (BEAT, 403, 404),
-    "GET /producers/{producer_id}/forecast": (None, 403, 404),
-    "GET /producers/{producer_id}/grants": (None, 403, 404),
-    "POST /producers/{producer_id}/drain": ({}, 403, 404),
-    "GET /market/history": (None, 200, 200),
-    "GET /zones": (None, 200, 200),
-    "GET /producers/{producer_id}/memory": (None, 403, 404),
-    "GET /fleet": (None, 200, 200),
-    "GET /statements": (None, 200, 200),
-    "GET /statements.csv": (None, 200, 200),
-    "GET /accounts/{account_id}/statement.csv": (None, 404, 404),
-    "GET /accounts/{account_id}/budget": (None, 404, 404),
-    "PUT /accounts/{account_id}/budget": ({}, 403, 403),
-    "GET /warnings": (None, 200, 200),
-    "GET /audit": (None, 403, 403),
-    "GET /token": (None, 200, 200),
-    "POST /enrolments": ({"name": "n"}, 403, 403),
-    "POST /accounts/{account_id}/pause": ({}, 403, 403),
-    "POST /accounts/{account_id}/resume": (None, 403, 403),
-}
-
-
-def dump(market, but=None):
-    tables = [table for table in Table.metadata.sorted_tables if table.name != but]
-    with market.transaction("read") as tx:
-        return str([tx.session.execute(select(table)).all() for table in tables])
 
 
 def wait_for_watchers(market, count):
@@ -79,31 +18,6 @@ def wait_for_watchers(market, count):
     while market.watchers.count != count:
         assert time.monotonic() < deadline
         time.sleep(0.01)
-
-
-def test_no_route_shows_or_changes_what_belongs_to_another_tenant(world):
-    paths = world.http.get("/openapi.json").json()["paths"]
-    routes = {f"{method.upper()} {path}" for path in paths for method in paths[path]}
-    assert {route.replace(" /v1", " ") for route in routes if " /v1" in route} == set(ROUTES)
-
-    machine, consumer = world.machine(4), world.consumer()
-    lease = world.lease(consumer, 1)
-    ids = {"account_id": lease.account_id, "lease_id": lease.id, "producer_id": machine.id}
-    ids["token_id"] = next(consumer.tokens(lease.account_id)).id
-    callers = [None, world.tenant("consumer"), world.tenant("producer")]
-    before = dump(world.market, but="audit")  # It records refusals.
-    for route, (body, *statuses) in ROUTES.items():
-        method, path = route.format(**ids, attachment_id="worker").split()
-        body = json.loads(json.dumps(body).replace("{producer_id}", machine.id))
-        for caller, status in zip(callers, [401, *statuses], strict=True):
-            reply = world.call(caller, method, path, json=body)
-            assert reply.status_code == status, route
-            assert not (reply.is_success and any(name in reply.text for name in ids.values()))
-    for stranger in callers[1:]:
-        assert not [*stranger.ledger(lease_id=lease.id), *stranger.events(lease_id=lease.id)]
-        query = {"account_id": lease.account_id}
-        assert world.call(stranger, "GET", "/ledger", params=query).status_code == 404
-    assert dump(world.market, but="audit") == before
 
 
 def test_only_the_two_ends_of_a_grant_see_its_secret(world):

@@ -204,6 +204,12 @@ def slabs_by_producer(lease):
     return {grant.producer_id: grant.slabs for grant in lease.grants if grant.slabs}
 
 
+def dump(market, but=None):
+    chosen = [table for table in tables.Table.metadata.sorted_tables if table.name != but]
+    with market.transaction("read") as tx:
+        return str([tx.session.execute(select(table)).all() for table in chosen])
+
+
 def audit(market):
     """Recount the books and the slabs from the rows, and compare with the running totals."""
     with market.transaction("read") as tx:
