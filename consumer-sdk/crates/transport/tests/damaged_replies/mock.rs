@@ -30,12 +30,15 @@ impl Frame {
     }
 }
 
+/// From the truth to the bytes that are sent.
+type Change<T> = Box<dyn FnOnce(T) -> Vec<u8> + Send>;
+
 /// Each is used once, and then the producer hangs up. Pings are always answered truly.
 pub enum Script {
     /// Changes the preamble, the challenge and the welcome, as one run of bytes.
-    Handshake(Box<dyn Fn(&mut Vec<u8>) + Send>),
+    Handshake(Change<Vec<u8>>),
     /// Takes this many requests, and is given their true replies.
-    Replies(usize, Box<dyn FnOnce(Vec<Frame>) -> Vec<u8> + Send>),
+    Replies(usize, Change<Vec<Frame>>),
 }
 
 pub struct Mock {
@@ -87,11 +90,10 @@ fn serve(mut stream: &TcpStream, script: &Mutex<Option<Script>>) -> io::Result<(
     let hello = Hello::decode(&receive(stream)?).unwrap();
     let proof = handshake::prove(&SECRET, Prover::Producer { incarnation: 1 }, &hello, &CHALLENGE);
     let welcome = Welcome::Accepted { incarnation: 1, proof }.encode();
-    let mut opening = [&handshake::preamble()[..], &CHALLENGE, &welcome].concat();
+    let opening = [&handshake::preamble()[..], &CHALLENGE, &welcome].concat();
     let for_handshake = script.lock().unwrap().take_if(|it| matches!(it, Script::Handshake(_)));
     if let Some(Script::Handshake(change)) = for_handshake {
-        change(&mut opening);
-        return stream.write_all(&opening);
+        return stream.write_all(&change(opening));
     }
     stream.write_all(&opening)?;
     receive::<PROOF_BYTES>(stream)?;

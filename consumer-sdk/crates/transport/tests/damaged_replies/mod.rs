@@ -120,9 +120,10 @@ fn no_damaged_handshake_is_accepted() {
     for (case, mut rng) in cases() {
         let (at, bit, is_cut) = (rng.usize(..81), rng.u8(..8), rng.u8(..4) == 0);
         // The challenge is the producer's to choose, but its proof then no longer fits.
-        let change = move |bytes: &mut Vec<u8>| match is_cut {
-            true => bytes.truncate(at),
-            false => bytes[at] ^= 1 << bit,
+        let change = move |mut bytes: Vec<u8>| {
+            bytes[at] ^= 1 << bit;
+            bytes.truncate(if is_cut { at } else { usize::MAX });
+            bytes
         };
         mock.will(Script::Handshake(Box::new(change)));
         let opened = Connection::open(&mock.endpoint, 0, Instant::now() + PATIENCE);
