@@ -10,7 +10,7 @@ WORKERS ?= 3
 BIOME := cd broker/memtrade_broker/console && npx --yes @biomejs/biome@2.6.11
 
 .PHONY: help demo test test-kernel test-tiers test-install test-console test-terraform test-cloud
-.PHONY: test-packages deb lint format bench setup constraints clean
+.PHONY: test-faults test-packages deb lint format bench setup constraints clean
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -36,6 +36,12 @@ test-kernel: setup ## Run the tests that need a real kernel, in QEMU; ARGS go to
 test-tiers: setup ## Run the tests of RDMA, CXL devices and NUMA tiering, in QEMU; ARGS go to pytest
 	python -m compileall -q */memtrade*
 	pytest tests/tiers $(ARGS)
+
+test-faults: setup ## Check the four promises under faults; ARGS like "--seed 7 --minutes 30"
+	@infra/setup.sh test-servers
+	python -m compileall -q */memtrade*
+	PATH="$$PATH:$(CURDIR)/.tools/bin" tests/faults/isolated.sh python -m tests.faults $(or $(ARGS),--seed 1)
+	$(if $(ARGS),,tests/faults/isolated.sh pytest tests/faults)
 
 test-install: setup ## Check that a wheel and a git URL each install and run the demo
 	infra/test-install.sh

@@ -35,7 +35,10 @@ def find_programs() -> Path | None:
 
 
 class Postgres:
-    def __init__(self, programs: Path, directory: Path, port: int, fsync: bool) -> None:
+    def __init__(
+        self, programs: Path, directory: Path, port: int, fsync: bool, host: str = "127.0.0.1"
+    ) -> None:
+        self._host = host
         self._fsync = "on" if fsync else "off"
         self._programs = programs
         self._directory = directory
@@ -79,7 +82,7 @@ class Postgres:
             raise RuntimeError(f"initdb failed: {done.stderr}")
 
     def start(self) -> None:
-        options = f"-D data -h 127.0.0.1 -p {self._port} -c unix_socket_directories="
+        options = f"-D data -h {self._host} -p {self._port} -c unix_socket_directories="
         options += f" -c fsync={self._fsync}"
         log = self._directory / "log"
         with log.open("ab") as output:
@@ -105,7 +108,7 @@ class Postgres:
             self._process.wait(START_SECONDS)
 
     def _url_of(self, name: str) -> str:
-        return f"postgresql://memtrade:{self._password}@127.0.0.1:{self._port}/{name}"
+        return f"postgresql://memtrade:{self._password}@{self._host}:{self._port}/{name}"
 
 
 @contextmanager

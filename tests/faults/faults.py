@@ -1,0 +1,254 @@
+"""The faults. Each is a generator that strikes, yields whether it hit anything, and then heals."""
+
+import errno
+import os
+import signal
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psycopg
+import redis
+
+from memtrade_producer import control
+from memtrade_protocol.errors import MemtradeError
+from memtrade_protocol.units import MIB, SLAB_BYTES
+from tests.faults import processes
+from tests.faults.cluster import BROKERS, CONSUMERS, DISKS, LEND_SLABS, PRODUCERS
+from tests.support.signals import freeze
+
+# The workloads keep little, and allocators start from the front.
+USED_SLAB_BYTES = 4 * MIB
+SKEWS_SECONDS = (-86_400, -3600, -45, 45, 3600, 86_400)
+
+
+@contextmanager
+def stopped(pids):
+    """Unlike `signals.paused`, it allows for a process that ends meanwhile."""
+    try:
+        for pid in pids:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGSTOP)
+        yield bool(pids)
+    finally:
+        for pid in pids:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGCONT)
+
+
+def _kill(pids):
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    return bool(pids)
+
+
+class Faults:
+    def __init__(self, cluster, checker):
+        self._cluster, self._checker = cluster, checker
+        self._network = cluster.network
+        self._stores = []
+
+    def prepare(self):
+        """Look up what a fault needs from the database, before another fault takes that away."""
+        self._stores = self._cluster.query(
+            "SELECT name, port, secret FROM grants JOIN producers ON producers.id = producer_id"
+            " WHERE port IS NOT NULL"
+        )
+
+    def apply(self, kind, host, generator):
+        return contextmanager(getattr(self, kind))(host, generator)
+
+    def aim(self, kind, host, taken):
+        """The scheduled producer or, if it has nothing to hit, the next free one that has."""
+        if host not in PRODUCERS:
+            return host
+        has_target = self._cluster.stores if kind.endswith("_store") else self._resident_bytes
+        first = PRODUCERS.index(host)
+        others = [it for it in PRODUCERS[first:] + PRODUCERS[:first] if it not in taken]
+        return next(filter(has_target, others), others[0])
+
+    def _resident_bytes(self, host):
+        return processes.slabs(self._cluster.slabd(host))[1]
+
+    def _slabd(self, host):
+        return list(filter(None, [self._cluster.slabd(host)]))
+
+    def _kill_service(self, host, _):
+        self._cluster.kill(host)
+        yield True
+        self._cluster.start(host)
+
+    def _pause_service(self, host, _):
+        with stopped([self._cluster.services[host].process.pid]):
+            yield True
+
+    kill_broker = kill_agent = kill_consumer = _kill_service
+    pause_broker = pause_agent = pause_consumer = _pause_service
+
+    def kill_slabd(self, host, _):
+        yield _kill(self._slabd(host))
+
+    def kill_store(self, host, _):
+        yield _kill(self._cluster.stores(host))
+
+    def pause_slabd(self, host, _):
+        with stopped(self._slabd(host)) as hit:
+            yield hit
+
+    def pause_store(self, host, _):
+        with stopped(self._cluster.stores(host)) as hit:
+            yield hit
+
+    def _postgres(self):
+        return [it.pid for it in processes.running() if it.name == "postgres"]
+
+    def pause_database(self, *_):
+        with stopped(self._postgres()) as hit:
+            yield hit
+
+    def restart_database(self, *_):
+        self._cluster.postgres.stop()
+        yield True
+        self._cluster.postgres.start()
+
+    def crash_database(self, *_):
+        self._crash_database()
+        yield True
+        self._cluster.postgres.start()
+
+    def _crash_database(self):
+        while _kill(self._postgres()):
+            pass
+        self._cluster.postgres.stop()
+
+    def isolate(self, host, _):
+        everyone = self._network.addresses
+        with self._network.cut([host], everyone), self._network.cut(everyone, [host]):
+            yield True
+
+    def partition(self, host, generator):
+        """From only one kind of peer, and at times in only one direction."""
+        if host in BROKERS:
+            peers = generator.choice([["database"], ["balancer"]])
+        else:
+            peers = generator.choice([["balancer"], CONSUMERS if host in PRODUCERS else PRODUCERS])
+        both = [([host], peers), (peers, [host])]
+        with ExitStack() as cuts:
+            for senders, receivers in generator.sample(both, generator.choice((1, 2))):
+                cuts.enter_context(self._network.cut(senders, receivers))
+            yield True
+
+    def delay(self, host, generator):
+        with self._network.delay([host], generator.choice((0.02, 0.2, 1, 2))):
+            yield True
+
+    def _skew(self, host, generator):
+        self._cluster.set_clock(host, generator.choice(SKEWS_SECONDS))
+        yield True
+        self._cluster.set_clock(host, 0)
+
+    skew_broker = skew_clock = _skew
+
+    def _fill(self, host):
+        ballast = DISKS / host / "ballast"
+        with ballast.open("wb", buffering=0) as file:
+            try:
+                while True:
+                    file.write(bytes(MIB))
+            except OSError as error:
+                if error.errno != errno.ENOSPC:
+                    raise
+        return ballast
+
+    def fill_disk(self, host, _):
+        # A log would otherwise go on into the rest of its last page.
+        for log in (DISKS / host).glob("*.log"):
+            with log.open("ab") as file:
+                file.write(b"\n" * (-file.tell() % os.statvfs(log).f_bsize))
+        ballast = self._fill(host)
+        yield True
+        ballast.unlink()
+
+    def fill_database_disk(self, host, _):
+        ballast = self._fill(host)
+        yield True
+        ballast.unlink()
+        try:
+            self._cluster.query("SELECT 1")
+        except psycopg.OperationalError:  # It stops if it cannot write its log.
+            self._crash_database()
+            self._cluster.postgres.start()
+
+    @contextmanager
+    def _slab_memory(self, host):
+        """Frozen, so that no slab gives way to something else between a look and a write."""
+        with ExitStack() as stack:
+            pids = self._slabd(host)
+            stack.enter_context(stopped(pids))
+            if not pids:
+                yield None, []
+                return
+            freeze(pids[0])
+            memory = stack.enter_context(Path(f"/proc/{pids[0]}/mem").open("r+b", buffering=0))
+            yield memory.fileno(), processes.slabs(pids[0])[0]
+
+    def _read_slabs(self, memory, starts):
+        contents = {start: os.pread(memory, USED_SLAB_BYTES, start) for start in starts}
+        return {start: used for start, it in contents.items() if (used := it.rstrip(b"\0"))}
+
+    def corrupt_slabs(self, host, generator):
+        with self._slab_memory(host) as (memory, starts):
+            slabs = self._read_slabs(memory, starts)
+            for start, content in slabs.items():
+                damaged = bytearray(content)
+                for _ in range(len(content) // 4096 + 1):
+                    damaged[generator.randrange(len(content))] ^= 1 << generator.randrange(8)
+                os.pwrite(memory, damaged, start)
+        yield bool(slabs)
+
+    def roll_back_slabs(self, host, _):
+        with self._slab_memory(host) as (memory, starts):
+            slabs = self._read_slabs(memory, starts)
+        yield bool(slabs)
+        with self._slab_memory(host) as (memory, starts):
+            for start in slabs.keys() & starts:
+                os.pwrite(memory, slabs[start], start)
+
+    def corrupt_store(self, host, generator):
+        """Swaps values between keys and cuts others short. A replay is a documented exception."""
+        hit = False
+        for port, secret in [door for name, *door in self._stores if name == host]:
+            address = self._network.addresses[host]
+            options = {"password": secret, "socket_timeout": 2, "retry": None}
+            with suppress(redis.RedisError), redis.Redis(address, port, **options) as store:
+                names = sorted(store.scan(count=64)[1])
+                for name, other in zip(names, reversed(names), strict=True):
+                    value = store.get(other) or b""
+                    is_cut = name == other or generator.random() < 0.5
+                    hit |= bool(store.set(name, value[:-1] if is_cut else value, xx=True))
+        yield hit
+
+    def owner_reclaims(self, host, generator):
+        order = control.Order(
+            action="reclaim",
+            size_bytes=LEND_SLABS * SLAB_BYTES,
+            notice_seconds=generator.choice((0, 2)),
+            for_seconds=3,
+        )
+        try:
+            control.ask(DISKS / host / "state", order)
+        except MemtradeError:  # The agent is still starting.
+            yield False
+        else:
+            yield True
+
+    def owner_bursts(self, host, generator):
+        """With the host cut off from everyone, and at times with its agent stopped as well."""
+        machine, agent = self._cluster.machines[host], self._cluster.services[host].process
+        with ExitStack() as stack:
+            stack.enter_context(self.apply("isolate", host, generator))
+            stack.enter_context(stopped([agent.pid] * generator.randrange(2)))
+            machine.set_memory(free=0)
+            stack.callback(machine.set_memory, free=machine.total_bytes // 2)
+            hit = self._checker.check_owner(host)
+        yield hit
