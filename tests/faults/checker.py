@@ -91,7 +91,7 @@ class Checker:
                 self.cluster.start(name)
 
     def check_owner(self, producer, patience_seconds=OWNER_PATIENCE_SECONDS):
-        """While the owner has no memory left. Returns whether there was any to give back."""
+        """Leave its owner no free memory. Returns whether there was any to give back."""
         slabd, stores = self.cluster.slabd(producer), set(self.cluster.stores(producer))
 
         def kept():
@@ -99,8 +99,11 @@ class Checker:
 
         if not any(kept()):
             return False
+        machine = self.cluster.machines[producer]
+        machine.set_memory(free=0)
         has_returned = self.wait(lambda: not any(kept()), patience_seconds)
         text = "{} kept {} bytes of slabs and {} stores from its owner".format(producer, *kept())
+        machine.set_memory(free=machine.total_bytes // 2)
         self.expect(OWNER, has_returned, text)
         return True
 

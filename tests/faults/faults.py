@@ -244,11 +244,9 @@ class Faults:
 
     def owner_bursts(self, host, generator):
         """With the host cut off from everyone, and at times with its agent stopped as well."""
-        machine, agent = self._cluster.machines[host], self._cluster.services[host].process
+        agent = self._cluster.services[host].process
         with ExitStack() as stack:
             stack.enter_context(self.apply("isolate", host, generator))
             stack.enter_context(stopped([agent.pid] * generator.randrange(2)))
-            machine.set_memory(free=0)
-            stack.callback(machine.set_memory, free=machine.total_bytes // 2)
             hit = self._checker.check_owner(host)
         yield hit

@@ -58,7 +58,8 @@ class Run:
         self.faults.prepare()
         with ExitStack() as in_force:
             taken = set()
-            for fault in round_.faults:
+            # Few producers have a store, so the faults that need one choose first.
+            for fault in sorted(round_.faults, key=lambda it: not it.kind.endswith("_store")):
                 host = self.faults.aim(fault.kind, fault.host, taken)
                 taken.add(host)
                 strike = self.faults.apply(fault.kind, host, random.Random(fault.seed))

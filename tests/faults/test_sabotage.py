@@ -73,11 +73,8 @@ def test_data_that_needs_the_broker_is_caught(checker, faults):
 def test_a_producer_that_keeps_memory_from_its_owner_is_caught(checker, faults):
     def burst_past_a_stopped_slabd():
         producer = faults.aim("owner_bursts", PRODUCERS[0], taken=())
-        machine = checker.cluster.machines[producer]
         with faults.apply("pause_slabd", producer, Random(0)):
-            machine.set_memory(free=0)
             had_memory = checker.check_owner(producer, patience_seconds=1)
-            machine.set_memory(free=machine.total_bytes // 2)
         return had_memory and complaints(checker, OWNER)
 
     assert checker.wait(burst_past_a_stopped_slabd, PATIENCE_SECONDS)
