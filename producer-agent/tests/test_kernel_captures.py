@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from memtrade_producer.doctor import examine
-from memtrade_producer.harvest.cgroups import open_cgroup
+from memtrade_producer.harvest.cgroups import CgroupV1, CgroupV2, open_cgroup
 from memtrade_producer.kernel import Kernel, Pool, read_counters
 from memtrade_producer.settings import ProducerSettings
 from memtrade_protocol.units import GIB, MIB
@@ -21,6 +21,7 @@ DATA = os.environ.get("MEMTRADE_TEST_DATA")
 __test__ = bool(DATA)
 # The kernel updates a cgroup's counters in batches, and a capture is not one instant.
 SLACK_BYTES = 8 * MIB
+VERSIONS = {CgroupV1: 1, CgroupV2: 2}
 
 
 @pytest.fixture(scope="module")
@@ -64,23 +65,24 @@ def test_every_cgroup_has_a_sane_reading(captures):
     for file in captures("**/memory.stat"):
         cgroup = open_cgroup(file.parent)
         reading = cgroup.read()
-        versions.add(cgroup.version)
+        version = VERSIONS[type(cgroup)]
+        versions.add(version)
         assert reading.usage_bytes == int((file.parent / cgroup.usage_name).read_text())
         listed_bytes = reading.anonymous_bytes + reading.file_bytes
         assert listed_bytes <= reading.usage_bytes + SLACK_BYTES, file
         assert listed_bytes > 0 or reading.usage_bytes < 64 * MIB, file
         assert reading.reclaimable_bytes(swap_free_bytes=0) <= reading.file_bytes, file
-        assert (reading.stall_seconds is None) == (cgroup.version == 1), file
-        if cgroup.version == 2:
+        assert (reading.pressure is None) == (version == 1), file
+        if version == 2:
             total = re.search(r"total=(\d+)", (file.parent / "memory.pressure").read_text())
-            assert reading.stall_seconds == pytest.approx(int(total[1]) / 1e6)
+            assert reading.pressure.memory_seconds == pytest.approx(int(total[1]) / 1e6)
 
     assert versions == {1, 2}
 
 
 def test_no_limit_is_never_read_as_a_huge_one(captures):
     for file in captures("**/memory.stat"):
-        pool = Pool(f"cgroup_v{open_cgroup(file.parent).version}", file.parent)
+        pool = Pool(f"cgroup_v{VERSIONS[type(open_cgroup(file.parent))]}", file.parent)
         for level in Kernel(file.parent).levels([pool]).values():
             assert level.spare_bytes <= level.capacity_bytes < 16384 * GIB, file
 
