@@ -38,6 +38,7 @@ SUITES = [
     "swap_straggler",
     "swap_traffic",
     "tier_speed",
+    "trace_reading",
     "ycsb",
 ]
 

@@ -4,7 +4,15 @@ from importlib.util import find_spec
 
 from memtrade_protocol.errors import MemtradeError
 
-_BROKER = ("alembic", "fastapi", "sqlalchemy", "statsmodels", "uvicorn", "xopen")
+_BROKER = (
+    "alembic",
+    "charset_normalizer",
+    "fastapi",
+    "sqlalchemy",
+    "statsmodels",
+    "uvicorn",
+    "xopen",
+)
 # What shows that each extra is there. Some are imported only by a child, which would fail late.
 PACKAGES = {"broker": _BROKER, "all": _BROKER, "sim": (*_BROKER, "matplotlib")}
 

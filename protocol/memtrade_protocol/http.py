@@ -53,7 +53,7 @@ class BrokerHttp:
             refuse_plain_http(self.url)
         self.ca_file = ca_file.expanduser().absolute() if ca_file else None
         # Loading certificates is slow, and plain HTTP has no use for them.
-        self._trust = self.url.startswith("https") and _trusting(self.ca_file)
+        self._trust = self.url.startswith("https") and trusting(self.ca_file)
         self.token = token.strip()
         if not (self.token and self.token.isascii() and self.token.isprintable()):
             raise InvalidInput("the token is empty or has characters that no token has")
@@ -227,7 +227,7 @@ def _retry_after_seconds(header: str) -> float:
     return DEFAULT_RETRY_AFTER_SECONDS
 
 
-def _trusting(ca_file: Path | None) -> ssl.SSLContext:
+def trusting(ca_file: Path | None) -> ssl.SSLContext:
     """Trust the authorities in `ca_file` alone or, without one, the system's."""
     try:
         return ssl.create_default_context(cafile=ca_file)

@@ -1,39 +1,30 @@
 """Reads the keys of a cache trace in request order, as a stream.
 
->>> with open_key_trace(Path("web07.trace.xz")) as trace:
-...     print(trace.format, len(set(trace.keys)))
-
-It tells cache2k's binary format, ARC's block runs, a table with a key column and a plain list of
-keys apart by their content, and refuses a table whose key column it would have to guess.
+It takes cache2k's binary format, ARC's block runs, a table with a key column or a plain list of
+keys, and refuses a table whose key column it would have to guess.
 """
 
-import csv
+import io
 import re
 import struct
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from itertools import chain, islice, product
+from itertools import chain, repeat
 from pathlib import Path
-from typing import IO
 
-from memtrade_broker.data_files import SAMPLE_BYTES, Source, open_sources
+import numpy as np
+
+from memtrade_broker.files.cells import distinct
+from memtrade_broker.files.sources import SAMPLE_BYTES, Source, open_sources
+from memtrade_broker.files.table import DECORATION, Table
 from memtrade_protocol.errors import InvalidInput
 
-KEY_COLUMNS = ("key", "keys", "cachekey", "anonymizedkey", "objid", "objectid")
-# In Meta's traces one row stands for this many requests.
-REPEAT_COLUMN = "opcount"
+KEY_COLUMNS = ["keys?", "(cache|anonymized) ?key", "(obj|object) ?id"]
 WHOLE_LINE = "0"
-# A comma comes late, since with the others it may be a decimal comma.
-DELIMITERS = "\t;,| "
-SAMPLE_LINES = 200
-MAX_LINE_CHARACTERS = 1 << 16
-
+MAX_KEY_CHARACTERS = 1 << 16
 _ARC_LINE = re.compile(r"(\d{1,20})\s+(\d{1,20})\s+\d+\s+\d+", re.ASCII)
-_COMMENT = re.compile(r"#(\s|$)|sep=.$|```")
-
-Line = tuple[int, str]
 
 
 @dataclass(frozen=True)
@@ -45,18 +36,6 @@ class KeyTrace:
     files: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class _Table:
-    delimiter: str
-    key_index: int
-    header_line: int = 0
-    header: tuple[str, ...] = ()
-
-
-class _Unreadable(Exception):
-    """A complaint that still lacks the file's name."""
-
-
 @contextmanager
 def open_key_trace(path: Path, key_column: str | None = None) -> Iterator[KeyTrace]:
     """`key_column` is a header, a position from 1, or 0 for the whole line.
@@ -64,25 +43,17 @@ def open_key_trace(path: Path, key_column: str | None = None) -> Iterator[KeyTra
     The files of a folder or an archive are parts of one trace.
     """
     dropped: Counter[str] = Counter()
-    files: list[str] = []
     formats: set[str] = set()
+    files: list[str] = []
 
     def read_keys(sources: Iterable[Source]) -> Iterator[str]:
         for source in sources:
-            try:
-                if source.encoding:
-                    form, keys = _text_keys(_lines(source.open_text()), key_column, dropped)
-                else:
-                    form, keys = "cache2k", _binary_keys(source.open_binary())
-                files.append(source.name)
-                formats.add(form)
-                if len(formats) > 1:
-                    raise InvalidInput(
-                        f"{files[0]} and {source.name} differ in format; name one of them"
-                    )
-                yield from keys
-            except _Unreadable as error:
-                raise InvalidInput(f"{source.name}: {error}") from None
+            form, keys = _keys(source, key_column, dropped)
+            files.append(source.name)
+            formats.add(form)
+            if len(formats) > 1:
+                raise InvalidInput(f"{files[0]} and {source.name} differ in format; name one")
+            yield from keys
 
     with closing(open_sources(path)) as sources:
         keys = read_keys(sources)
@@ -92,140 +63,76 @@ def open_key_trace(path: Path, key_column: str | None = None) -> Iterator[KeyTra
         yield KeyTrace(min(formats), chain([first_key], keys), dropped, files)
 
 
-def _binary_keys(stream: IO[bytes]) -> Iterator[str]:
+def _keys(source: Source, column: str | None, dropped: Counter[str]) -> tuple[str, Iterator[str]]:
+    """The name of the format, and the keys."""
+    if not source.encoding and not source.is_other_kind:
+        return "cache2k", _binary_keys(source)
+    rest = source.blocks()
+    blocks = chain([start := next(rest, "")], rest)
+    sample = list(_lines([start[: 2 * MAX_KEY_CHARACTERS]]))[:200]
+    if any(len(it) > MAX_KEY_CHARACTERS for it in sample):
+        raise InvalidInput(f"{source.name} has a line too long for a key; write one request a line")
+    if column == WHOLE_LINE or not sample:
+        return "lines", _lines(blocks)
+    if column is None and 2 * sum(map(bool, map(_ARC_LINE.fullmatch, sample))) > len(sample):
+        return "arc", _arc_keys(_lines(blocks), dropped)
+    table = Table(source.name, chain([start], rest))
+    found = (
+        [table.position(column)] if column else [*chain(*map(table.matching, KEY_COLUMNS)), None]
+    )
+    # Words with spaces between them make a fine key; only numbers suggest columns.
+    split = [
+        it for it in table.sample if len(it) > 1 and (table.separator != " " or it[0].isdecimal())
+    ]
+    has_columns = 2 * len(split) > len(table.sample)
+    # In a list, only the first line can be told from a key that happens to be "key".
+    if (at := found[0]) is not None and (column or has_columns or table.header[at] in sample[0]):
+        return "csv", _table_keys(table, at, dropped)
+    if column or has_columns:
+        raise InvalidInput(
+            f"{source.name}: no column is headed {column or 'key'!r}; name the key's column with "
+            f"--key-column HEADER or a position from 1, or {WHOLE_LINE} for the whole line"
+        )
+    is_quoted = re.compile('".+"').fullmatch
+    return "lines", (it[1:-1].replace('""', '"') if is_quoted(it) else it for it in _lines(blocks))
+
+
+def _lines(blocks: Iterable[str]) -> Iterator[str]:
+    for block in blocks:
+        yield from (
+            it.strip()
+            for it in DECORATION.sub("", f"\n{block}").split("\n")
+            if it.strip('\t;,| "\xa0')
+        )
+
+
+def _binary_keys(source: Source) -> Iterator[str]:
+    stream = io.BufferedReader(source)
     while block := stream.read(SAMPLE_BYTES):
         if len(block) % 4:
-            raise _Unreadable("it is neither text nor whole 32-bit keys; is it cut short?")
+            raise InvalidInput(f"{source.name} is neither text nor 32-bit keys; is it cut short?")
         yield from (str(key) for (key,) in struct.iter_unpack(">I", block))
 
 
-def _lines(text: IO[str]) -> Iterator[Line]:
-    """Each line that has content, with its number."""
-    for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS), ""), 1):
-        if len(line) == MAX_LINE_CHARACTERS:
-            raise _Unreadable(f"line {number} is too long for a key; write one request per line")
-        # Joined files have a byte order mark in the middle, and DOS ended a file with Ctrl-Z.
-        line = line.strip("\ufeff\x1a\n")
-        if line.strip(f'{DELIMITERS}"\xa0') and not _COMMENT.match(line):
-            yield number, line
-
-
-def _text_keys(
-    lines: Iterator[Line], key_column: str | None, dropped: Counter[str]
-) -> tuple[str, Iterator[str]]:
-    """The name of the format, and the keys."""
-    sample = list(islice(lines, SAMPLE_LINES))
-    lines = chain(sample, lines)
-    if key_column == WHOLE_LINE or not sample:
-        return "lines", (line.strip() for _, line in lines)
-    if key_column is None and _mostly(_ARC_LINE.fullmatch(line.strip()) for _, line in sample):
-        return "arc", _arc_keys(lines, dropped)
-    if table := _find_table(sample, key_column):
-        return "csv", _table_keys(lines, table, dropped)
-    return "lines", (_unquoted(line.strip()) for _, line in lines)
-
-
-def _mostly(findings: Iterable[object]) -> bool:
-    counts = Counter(map(bool, findings))
-    return counts[True] > counts[False]
-
-
-def _unquoted(key: str) -> str:
-    return key[1:-1].replace('""', '"') if len(key) > 2 and key[0] == key[-1] == '"' else key
-
-
-def _arc_keys(lines: Iterator[Line], dropped: Counter[str]) -> Iterator[str]:
-    for _, line in lines:
-        if run := _ARC_LINE.fullmatch(line.strip()):
+def _arc_keys(lines: Iterator[str], dropped: Counter[str]) -> Iterator[str]:
+    for line in lines:
+        if run := _ARC_LINE.fullmatch(line):
             yield from map(str, range(int(run[1]), int(run[1]) + int(run[2])))
         else:
             dropped["without four numbers"] += 1
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
-    if '"' in line:
-        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-    else:
-        cells = line.split(None if delimiter == " " else delimiter)
-    return [cell.strip() for cell in cells]
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.casefold())
-
-
-def _find_table(sample: list[Line], key_column: str | None) -> _Table | None:
-    found = _find_delimiters(sample)
-    delimiters = found or [","]
-    if key_column and key_column.isdecimal():
-        return _with_header(_Table(delimiters[0], max(int(key_column), 1) - 1), sample)
-    names = [_plain(key_column)] if key_column else KEY_COLUMNS
-    # In a list of keys, only the first line can be told from a key that happens to be "key".
-    candidates = sample if found or key_column else sample[:1]
-    for (number, line), delimiter in product(candidates, delimiters):
-        header = tuple(map(_plain, _cells(line, delimiter)))
-        if name := next((name for name in names if name in header), None):
-            return _Table(delimiter, header.index(name), number, header)
-    if found or key_column:
-        raise _Unreadable(
-            f"no column is headed {key_column or 'key'!r}; name the key's column with "
-            f"--key-column HEADER or a position from 1, or {WHOLE_LINE} for the whole line"
-        )
-    return None
-
-
-def _find_delimiters(sample: list[Line]) -> list[str]:
-    """The characters that split most lines into the same number of cells, most cells first."""
-    widths: dict[str, int] = {}
-    for delimiter in DELIMITERS:
-        rows = [_cells(line, delimiter) for _, line in sample]
-        width, _ = Counter(map(len, rows)).most_common(1)[0]
-        # Words with spaces between them make a fine key; only numbers suggest columns.
-        if delimiter == " " and (widths or not _mostly(row[0].isdecimal() for row in rows)):
-            continue
-        if width > 1 and _mostly(len(row) == width for row in rows):
-            widths[delimiter] = width
-    return sorted(widths, key=lambda delimiter: -widths[delimiter])
-
-
-def _with_header(table: _Table, sample: list[Line]) -> _Table:
-    """A first line without a digit, above lines that have them, is a header."""
-    (number, first), *rest = sample
-    if re.search(r"\d", first) or not _mostly(re.search(r"\d", line) for _, line in rest):
-        return table
-    header = tuple(map(_plain, _cells(first, table.delimiter)))
-    return _Table(table.delimiter, table.key_index, number, header)
-
-
-def _whole_row(number: int, line: str, lines: Iterator[Line], delimiter: str) -> str:
-    """A quoted cell may hold line breaks."""
-    inside_quotes = re.compile(rf'(^|{re.escape(delimiter)}) *"([^"]|"")*$')
-    while line.count('"') % 2 and inside_quotes.search(line):
-        _, continuation = next(lines, (0, None))
-        if continuation is None or len(line) > MAX_LINE_CHARACTERS:
-            raise _Unreadable(f"line {number} opens a quote that is never closed; close it")
-        line = f"{line}\n{continuation}"
-    return line
-
-
-def _table_keys(lines: Iterator[Line], table: _Table, dropped: Counter[str]) -> Iterator[str]:
-    repeat_index = table.header.index(REPEAT_COLUMN) if REPEAT_COLUMN in table.header else None
-    header_cells = None
-    for number, line in lines:
-        if number > table.header_line and '"' in line:
-            line = _whole_row(number, line, lines, table.delimiter)
-        cells = _cells(line, table.delimiter)
-        if number == table.header_line:
-            header_cells = cells
-        if number <= table.header_line or (cells == header_cells and len(cells) > 1):
-            continue
-        if table.key_index >= len(cells) or not cells[table.key_index]:
-            dropped[f"without a key in column {table.key_index + 1}"] += 1
-            continue
-        repeats = (
-            "".join(cells[repeat_index : repeat_index + 1]) if repeat_index is not None else ""
-        )
-        if count := re.fullmatch(r"(\d{1,18})(?:[.,]00?)?", repeats or "1"):
-            yield from (cells[table.key_index] for _ in range(int(count[1])))
-        else:
-            dropped["without a whole number for op_count"] += 1
+def _table_keys(table: Table, at: int, dropped: Counter[str]) -> Iterator[str]:
+    """In Meta's traces, one row stands for op_count requests."""
+    counted = table.matching("op ?count")
+    for part in table.parts([at]):
+        codes, keys = distinct(part[at])
+        counts = table.numbers(part[counted[0]].fillna(1)) if counted else np.ones(len(part))
+        for code, count in zip(codes.tolist(), counts.tolist(), strict=True):
+            if not keys[code]:
+                dropped[f"without a key in column {at + 1}"] += 1
+            elif count.is_integer() and 0 <= count < 1e18:
+                yield from repeat(keys[code], int(count))
+            else:
+                dropped["without a whole number for op_count"] += 1
+    dropped += Counter({"with too many cells": table.overlong_rows})

@@ -56,6 +56,8 @@ class Report:
     plots: Sequence[Plot] = ()
     details: Sequence[Table] = ()
     """Too long for a terminal, so only on the page."""
+    plan: Sequence[Table] = ()
+    """What to do next, with which both the page and the terminal end."""
 
 
 def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | str | None]) -> None:
@@ -90,6 +92,7 @@ def write_page(path: Path, report: Report) -> None:
         *(f"<p>{escape(note)}</p>" for note in report.notes),
         *map(_table_html, [*report.tables, *report.details]),
         *map(_plot_html, report.plots),
+        *map(_table_html, report.plan),
         "</html>\n",
     ]
     try:

@@ -1,10 +1,12 @@
-"""The spot prices of a simulation: a history, a fixed price, or generated ones."""
+"""The spot prices of a simulation: a history, a fixed one, that of AWS now, or generated ones."""
 
 import math
 import random
+import time
 from contextlib import suppress
 from typing import Any
 
+from memtrade_broker.pricing.spot.feeds import open_feed
 from memtrade_broker.pricing.spot.history import SpotHistory
 from memtrade_broker.pricing.spot.reading import read_spot_history
 from memtrade_protocol.errors import InvalidInput
@@ -28,6 +30,9 @@ def choose_spot(
     price = None
     with suppress(InvalidInput):
         price = parse_usd(spot or "")
+    if spot == "aws":
+        zone, kind = choice.pop("zone", None), choice.pop("instance_type", None)
+        price = open_feed(f"aws:{kind or ''}").price(zone or "", time.time())
     if spot is not None and price is None:
         history = read_spot_history(spot, day_first=day_first, **choice)
         return history, history.describe()

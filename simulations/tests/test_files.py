@@ -6,12 +6,12 @@ import tarfile
 import zipfile
 
 import pytest
-from xopen import zstd
-
 from memtrade_broker.data_files import open_sources
-from memtrade_protocol.errors import InvalidInput
 from memtrade_sim.files.table import read_table
 from memtrade_sim.files.times import AmbiguousDates, parse_times
+from xopen import zstd
+
+from memtrade_protocol.errors import InvalidInput
 
 NOON = 1_741_867_200  # 13 March 2025.
 

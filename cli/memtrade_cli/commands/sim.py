@@ -20,7 +20,8 @@ from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.units import MIB, SLAB_BYTES, parse_duration, parse_share, parse_size
 
 if TYPE_CHECKING:
-    from memtrade_sim.report import Report
+    from memtrade_sim.memory_trace import MemoryTrace
+    from memtrade_sim.report import Report, Table
 
 GENERATED_CURVES = 36
 Workload = StrEnum("Workload", ["steady", "noisy", "bursty", "daily"])
@@ -54,11 +55,12 @@ def forecast(
         raise InvalidInput(f"a lease cannot last {horizon}; give a --horizon such as 1h")
     check_outputs([offers, out.report], [trace])
     loaded = traces.load(trace, seed)
+    _show_read(loaded, out.as_json)
     with progress_bar("Forecasting") as progress:
         replays = replay_all(loaded.machines, horizon_seconds, risk_share, progress)
     if offers:
         write_offers(offers, replays)
-    _show(report(loaded, replays, horizon_seconds, risk_share), *out)
+    _show(report(loaded, replays, horizon_seconds, risk_share), *out, loaded)
 
 
 @app.command()
@@ -110,6 +112,7 @@ def market(
     require_extra("sim")
     from memtrade_broker.pricing.plugins import load_policy
     from memtrade_sim.market import Rules, Split, replay, split_fleet
+    from memtrade_sim.market.plan import make_plan
     from memtrade_sim.memory_trace import STEP_SECONDS
     from memtrade_sim.parallel import run_all
     from memtrade_sim.report import check_outputs
@@ -125,6 +128,9 @@ def market(
     producer_sizes = [_machine_bytes(size) for size in producer_memory or []] or [None]
     consumer_size = _machine_bytes(consumer_memory)
     read = traces.load(trace, seed, machines=40, days=4)
+    _show_read(read, out.as_json)
+    if not (producer_memory and consumer_memory):
+        read.require_sizes()
     prices, price_note = choose_spot(read.days, seed, traces.day_first, **spots._asdict())
     with progress_bar("Forecasting") as progress:
         fleet = split_fleet(read, split, progress)
@@ -133,7 +139,10 @@ def market(
         fleets = [fleet.resized(size, consumer_size) for size in producer_sizes]
         outcomes = run_all(partial(replay, rules=rules), fleets, progress)
     notes = [*read.describe(), price_note, *describe(fleet, split, rules)]
-    _show(report(outcomes, notes, read.dropped), *out)
+    plan = make_plan(
+        fleets[0], outcomes[0], prices.prices_nanousd_per_gib_hour[-1] if spots.spot else None
+    )
+    _show(report(outcomes, plan, notes, read.dropped), *out, read)
 
 
 def _machine_bytes(size: str | None) -> int | None:
@@ -180,7 +189,7 @@ def pricing(
     spots: SpotFlags,
     traces: TraceFlags,
     out: Output,
-    supply: Path | None = flag("PATH", "A trace of memory use. Default: generated."),
+    supply: str | None = flag("PATH|URL", "A trace of memory use. Default: generated."),
     curves: Path | None = flag("PATH", "Miss-ratio curves. Default: generated."),
     curve_stats: Path | None = flag("PATH", "Twitter's table, if not beside the curves."),
     policy: list[str] | None = flag(
@@ -218,6 +227,8 @@ def pricing(
     else:
         shapes = generated_miss_curves(GENERATED_CURVES, seed)
     trace = traces.load(supply, seed, machines=10, days=4)
+    _show_read(trace, out.as_json)
+    trace.require_sizes()
     history, price_note = choose_spot(trace.days, seed, traces.day_first, **spots._asdict())
     if history.end_seconds - history.start_seconds < trace.days * 86_400:
         price_note += "; the last price holds until the supply ends"
@@ -232,7 +243,11 @@ def pricing(
         write_steps(csv, found)
     notes = [*trace.describe(), price_note, f"{consumers:,} consumers on {shapes.describe()}"]
     dropped = {"supply": trace.dropped, "spot": history.dropped, "curves": shapes.dropped}
-    _show(report(found, notes, {"consumers": consumers, "seed": seed, "dropped": dropped}), *out)
+    _show(
+        report(found, notes, {"consumers": consumers, "seed": seed, "dropped": dropped}),
+        *out,
+        trace,
+    )
 
 
 def _parse_scale(text: str) -> int | None:
@@ -264,18 +279,42 @@ def durability(
     _show(report(found), None, as_json)
 
 
-def _show(report: "Report", page: Path | None, as_json: bool) -> None:
+def _show_read(trace: "MemoryTrace", as_json: bool) -> None:
+    """Before the slow part, which a short sample does not reach. Beside JSON it goes to stderr."""
+    from memtrade_sim.reports.trace import machine_table
+
+    for line in trace.describe():
+        output.print_line(line, "dim", stderr=as_json)
+    if trace.columns and not as_json:
+        _show_table(machine_table(trace))
+        output.print_line("")
+
+
+def _show(
+    report: "Report", page: Path | None, as_json: bool, trace: "MemoryTrace | None" = None
+) -> None:
+    """`trace` has been described already."""
     from memtrade_sim.report import write_page
 
+    said = trace.describe() if trace else []
+    if trace:
+        from memtrade_sim.reports.trace import with_trace
+
+        report = with_trace(report, trace)
     if page:
         write_page(page, report)
     output.exit_with_json_if(as_json, report.figures)
-    for note in report.notes:
+    notes = [it for it in report.notes if it not in said]
+    for note in notes:
         output.print_line(note, "dim")
-    for at, table in enumerate(report.tables):
-        if at or report.notes:
-            output.print_line("")
-        output.print_line(table.title, "bold")
-        output.print_table(table.columns, table.rows, right=table.columns[table.label_columns :])
-        if table.note:
-            output.print_line(table.note, "dim")
+    for at, table in enumerate([*report.tables, *report.plan]):
+        _show_table(table, is_first=not (at or notes))
+
+
+def _show_table(table: "Table", is_first: bool = False) -> None:
+    if not is_first:
+        output.print_line("")
+    output.print_line(table.title, "bold")
+    output.print_table(table.columns, table.rows, right=table.columns[table.label_columns :])
+    if table.note:
+        output.print_line(table.note.strip(), "dim")

@@ -1,5 +1,6 @@
 """Turns a trace into producers with forecast offers, and consumers with too little memory."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
@@ -36,6 +37,8 @@ class Fleet:
     local_share: Floats
     """The part of its memory that each consumer keeps."""
     warm_up_seconds: int = 0
+    producer_names: Sequence[str] = ()
+    consumer_names: Sequence[str] = ()
 
     @property
     def steps(self) -> int:
@@ -103,4 +106,6 @@ def split_fleet(trace: MemoryTrace, split: Split, progress: Progress | None = No
         table(consumers, [1 - it.free_share for it in consumers]),
         np.array([median_use[it] * split.kept_share for it in consumers]),
         warm_up * STEP_SECONDS,
+        [it.name for it in producers],
+        [it.name for it in consumers],
     )

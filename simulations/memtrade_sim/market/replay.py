@@ -68,6 +68,7 @@ class Outcome:
     commission_nanousd: int
     saving: float | None
     steps: list[Step]
+    avoided_bytes_by_consumer: list[float]
 
 
 def replay(fleet: Fleet, rules: Rules) -> Outcome:
@@ -75,9 +76,8 @@ def replay(fleet: Fleet, rules: Rules) -> Outcome:
     steps = [market.advance(step) for step in range(fleet.steps)]
     market.exchange.close(fleet.steps)
     total = Step(*np.sum(steps, axis=0))
-    avoided_bytes = round(
-        sum(map(_as_good_bytes, fleet.needed_bytes().T, market.served_byte_steps))
-    )
+    by_consumer = list(map(_as_good_bytes, fleet.needed_bytes().T, market.served_byte_steps))
+    avoided_bytes = round(sum(by_consumer))
     owning_nanousd = round(avoided_bytes / GIB * total.spot_nanousd_per_gib_hour * STEP_HOURS)
     rent_nanousd = -market.exchange.books.consumers_nanousd
     return Outcome(
@@ -98,6 +98,7 @@ def replay(fleet: Fleet, rules: Rules) -> Outcome:
         commission_nanousd=market.exchange.books.commission_nanousd,
         saving=_share(owning_nanousd - rent_nanousd, owning_nanousd),
         steps=steps,
+        avoided_bytes_by_consumer=by_consumer,
     )
 
 

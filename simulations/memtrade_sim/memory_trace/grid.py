@@ -1,13 +1,10 @@
 """Selects machines and days, and puts their samples on the 5-minute grid."""
 
 import math
-from collections import defaultdict
-from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
-from memtrade_broker.data_files import natural_order
+from memtrade_broker.files.sources import natural_order
 from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.units import counted
 from memtrade_sim.memory_trace.model import (
@@ -16,9 +13,9 @@ from memtrade_sim.memory_trace.model import (
     STEP_SECONDS,
     STEPS_PER_DAY,
     Machine,
+    Samples,
 )
 from memtrade_sim.memory_trace.readings import Readings
-from memtrade_sim.memory_trace.shares import Samples
 
 # Samples beyond such a silence are strays, unless they are many and within a year of the rest.
 SILENCE_DAYS = 31
@@ -37,8 +34,7 @@ def on_grid(samples: list[Samples], readings: Readings) -> list[Machine]:
     if options.complete:
         samples = _complete(samples, start, readings)
     if options.days is not None:
-        end = start + options.days * DAY_SECONDS
-        samples = _nonempty([_only(it, it.seconds < end) for it in samples])
+        samples = _within(samples, start, start + options.days * DAY_SECONDS)
     samples = sorted(samples, key=lambda it: natural_order(it.name))[: options.machines]
     if sum(np.ptp(it.seconds) for it in samples) > MAX_STEPS_IN_ALL * STEP_SECONDS:
         raise InvalidInput("the trace is too large to hold; take a part with --days or --machines")
@@ -58,32 +54,31 @@ def _clashes(samples: Samples) -> int:
 
 def _merged(samples: list[Samples]) -> list[Samples]:
     """A machine comes in several pieces if its files differ in their columns."""
-    pieces = defaultdict(list)
+    whole: dict[str, Samples] = {}
     for it in samples:
-        pieces[it.name].append(it)
+        if first := whole.get(it.name):
+            seconds, shares = (
+                np.r_[first.seconds, it.seconds],
+                np.r_[first.free_share, it.free_share],
+            )
+            it = first._replace(seconds=seconds, free_share=shares)
+        whole[it.name] = it
+    return list(whole.values())
+
+
+def _within(samples: list[Samples], start: float, end: float) -> list[Samples]:
+    masks = ((it, (it.seconds >= start) & (it.seconds < end)) for it in samples)
     return [
-        replace(
-            parts[0],
-            seconds=np.concatenate([it.seconds for it in parts]),
-            free_share=np.concatenate([it.free_share for it in parts]),
-        )
-        for parts in pieces.values()
+        it if kept.all() else it._replace(seconds=it.seconds[kept], free_share=it.free_share[kept])
+        for it, kept in masks
+        if kept.any()
     ]
-
-
-def _only(samples: Samples, kept: NDArray[np.bool_]) -> Samples:
-    return replace(samples, seconds=samples.seconds[kept], free_share=samples.free_share[kept])
-
-
-def _nonempty(samples: list[Samples]) -> list[Samples]:
-    return [it for it in samples if len(it.seconds)]
 
 
 def _without_strays(samples: list[Samples], readings: Readings) -> list[Samples]:
     """One row from 1970 or 9999 must not stretch the grid over decades."""
     rows = sum(len(it.seconds) for it in samples)
-    samples = _nonempty([_only(it, np.abs(it.seconds) < MAX_SECONDS) for it in samples])
-    if samples:
+    if samples := _within(samples, -MAX_SECONDS, MAX_SECONDS):
         every_day = np.concatenate([np.floor(it.seconds / DAY_SECONDS) for it in samples])
         days, counts = np.unique(every_day, return_counts=True)
         runs = np.split(np.arange(len(days)), np.flatnonzero(np.diff(days) > SILENCE_DAYS) + 1)
@@ -95,10 +90,9 @@ def _without_strays(samples: list[Samples], readings: Readings) -> list[Samples]
             and max(days[run[0]] - days[main[-1]], days[main[0]] - days[run[-1]])
             <= MAX_DISTANCE_DAYS
         ]
-        low, high = kept[0][0] * DAY_SECONDS, (kept[-1][-1] + 1) * DAY_SECONDS
-        samples = [_only(it, (it.seconds >= low) & (it.seconds < high)) for it in samples]
+        samples = _within(samples, kept[0][0] * DAY_SECONDS, (kept[-1][-1] + 1) * DAY_SECONDS)
     readings.drop("far in time from the rest", rows - sum(len(it.seconds) for it in samples))
-    return _nonempty(samples)
+    return samples
 
 
 def _complete(samples: list[Samples], start: float, readings: Readings) -> list[Samples]:
@@ -128,4 +122,5 @@ def _machine(samples: Samples, readings: Readings) -> Machine:
         positions = np.arange(len(known))
         latest = np.maximum.accumulate(np.where(known, positions, 0))
         free_share = np.where(positions - latest < usual, free_share[latest], np.nan)
-    return Machine(samples.name, samples.capacity_bytes, float(first * STEP_SECONDS), free_share)
+    start = float(first * STEP_SECONDS)
+    return Machine(samples.name, samples.capacity_bytes, start, free_share, samples.is_sized)

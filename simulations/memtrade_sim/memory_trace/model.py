@@ -2,22 +2,34 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.units import GIB, counted, format_duration, format_size
 
 STEP_SECONDS = 300
 DAY_SECONDS = 86_400
 STEPS_PER_DAY = DAY_SECONDS // STEP_SECONDS
-# For traces that give only shares. It scales totals and changes no share.
-ASSUMED_CAPACITY_BYTES = 64 * GIB
+# Stands in where a trace gives only shares. It changes no share, and no money rests on it.
+NOMINAL_CAPACITY_BYTES = 64 * GIB
 # 4 GB of samples.
 MAX_STEPS_IN_ALL = 500_000_000
 GENERATED = "generated"
 
 Floats = NDArray[np.float64]
+
+
+class Samples(NamedTuple):
+    """A machine before it is on the grid."""
+
+    name: str
+    capacity_bytes: int
+    is_sized: bool
+    seconds: Floats
+    free_share: Floats
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +40,8 @@ class Machine:
     start_seconds: float
     # The lowest sample of each step, and NaN in a gap. The first and last steps are never gaps.
     free_share: Floats
+    # False if neither the trace nor the user gave the capacity.
+    is_sized: bool = True
 
     @property
     def end_seconds(self) -> float:
@@ -42,6 +56,8 @@ class MemoryTrace:
     dropped: dict[str, int] = field(default_factory=dict)
     # What was assumed, corrected or skipped.
     notes: list[str] = field(default_factory=list)
+    # What each column or metric that was used stands for.
+    columns: list[str] = field(default_factory=list)
 
     @property
     def start_seconds(self) -> float:
@@ -52,16 +68,28 @@ class MemoryTrace:
         return (max(it.end_seconds for it in self.machines) - self.start_seconds) / DAY_SECONDS
 
     def describe(self) -> list[str]:
-        capacity = format_size(sum(it.capacity_bytes for it in self.machines))
+        sized = [it.capacity_bytes for it in self.machines if it.is_sized]
+        sizes = f"with {format_size(sum(sized))}" if sized else "of unknown size"
+        if 0 < len(sized) < len(self.machines):
+            sizes += f", and {len(self.machines) - len(sized):,} of them of unknown size,"
         span = (
             f"{self.days:.3g} days" if self.days > 2 else format_duration(self.days * DAY_SECONDS)
         )
-        size = f"{counted(len(self.machines), 'machine')} with {capacity} over {span}"
+        size = f"{counted(len(self.machines), 'machine')} {sizes} over {span}"
         if self.format == GENERATED:
             return [f"No trace given, so this is a generated one: {size}"]
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in self.dropped.items())
-        dropped = f"Dropped {counted(sum(self.dropped.values()), 'row')}: {reasons}"
-        return [f"{self.format}: {size}", *([dropped] if self.dropped else []), *self.notes]
+        dropped = [f"Dropped {counted(sum(self.dropped.values()), 'row')}: {reasons}"]
+        columns = f"Columns: {'; '.join(self.columns)}"
+        return [f"{self.format}: {size}", columns, *dropped[: bool(reasons)], *self.notes]
+
+    def require_sizes(self) -> None:
+        """Call it before reporting money."""
+        if unsized := [it.name for it in self.machines if not it.is_sized]:
+            raise InvalidInput(
+                f"the trace does not say how much memory {unsized[0]} has, and money depends on "
+                "it; pass --capacity SIZE, or put a table of host,total_gb in the trace's folder"
+            )
 
 
 @dataclass(frozen=True)
@@ -76,3 +104,5 @@ class TraceOptions:
     columns: Mapping[str, str] = field(default_factory=dict)
     unit: str | None = None
     day_first: bool | None = None
+    decimal: str | None = None
+    interval_seconds: float | None = None

@@ -1,92 +1,94 @@
-"""What the readers of all formats gather, before units and dates are settled.
-
-Both are settled once for the whole trace: a single file may hold only 03/04/2025, or only values
-under 1, and be ambiguous where the folder is not.
-"""
+"""What the readers of all formats gather: for each machine, the samples of each measure."""
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+import pandas as pd
 
-from memtrade_protocol.errors import InvalidInput
-from memtrade_sim.files.times import AmbiguousDates, parse_times
-from memtrade_sim.memory_trace.model import Floats, TraceOptions
-from memtrade_sim.memory_trace.quantities import Quantity
+from memtrade_broker.files.cells import Calendar, Floats, distinct
+from memtrade_sim.memory_trace.measures import SUMMARY, Measure, Role, measure_of, unit_in
+from memtrade_sim.memory_trace.model import STEP_SECONDS, TraceOptions
 
-Codes = NDArray[np.intp]
-
-# Unix seconds have been above this since 2001, and few traces count as far from their start.
-MIN_UNIX_SECONDS = 1e9
-_SECONDS_BY_WORD = {"ms|millis\\w*": 1e-3, "mins?|minutes?": 60, "hours?": 3600, "days?": 86_400}
-
-
-class NotATrace(InvalidInput):
-    """Inside a folder or an archive, such a file is skipped."""
-
-
-@dataclass(frozen=True)
-class Series:
-    quantity: Quantity
-    seconds: NDArray[Any]
-    values: Floats
-    # The values of one moment are parts of the machine's use, as tasks are.
-    additive: bool = False
-    # If set, `seconds` holds positions in this clock, until every file has been read.
-    clock: "Clock | None" = None
+FLAG_ROLES: dict[str, Role] = {"used": "used", "free": "available", "capacity": "capacity"}
+# The rank of a measure that a flag named, which comes before any other.
+FLAGGED = (-1,)
+# Marks the name of a machine that is known only by its file.
+FILE = "\1"
+_ENDINGS = re.compile(
+    r"(?i)(\.(csv|tsv|jsonl?|ndjson|txt|dat|log|tar|tgz|zip|gz|bz2|xz|zst))+(?=/|$)"
+)
+_DATE = re.compile(r"[-_ ]?(?<!\d)20\d\d(-\d\d?(-\d\d?)?|_\d\d_\d\d|[01]\d[0-3]\d)(?!\d)")
 
 
-class Clock:
-    """The distinct time cells of all files that share a time column, each parsed once."""
-
-    def __init__(self, header: str, where: str, day_first: bool | None) -> None:
-        self._header, self._where, self._day_first = header, where, day_first
-        self._codes: dict[str, int] = {}
-
-    def add(self, cells: Sequence[str]) -> Codes:
-        codes = self._codes
-        return np.array([codes.setdefault(cell, len(codes)) for cell in cells], np.intp)
-
-    @cached_property
-    def seconds(self) -> Floats:
-        try:
-            seconds = np.array(parse_times(list(self._codes), self._where, self._day_first), float)
-        except AmbiguousDates as error:
-            raise InvalidInput(f"{error.doubt}; pass --dates day-first or month-first") from error
-        known = seconds[np.isfinite(seconds)]
-        if len(known) and np.median(known) < MIN_UNIX_SECONDS and np.ptp(known):
-            cell = next(filter(None, self._codes))
-            for words, scale in _SECONDS_BY_WORD.items():
-                if re.search(rf"\b({words})\b", self._header) and re.fullmatch(r"[\d.,]+", cell):
-                    return np.asarray(seconds * scale)
-        return seconds
-
-
-@dataclass
 class Readings:
-    options: TraceOptions
-    # By machine.
-    series: defaultdict[str, list[Series]] = field(default_factory=lambda: defaultdict(list))
-    dropped: Counter[str] = field(default_factory=Counter)
-    # In tables with a column for each machine, where no row is lost by them.
-    empty_cells: int = 0
-    notes: list[str] = field(default_factory=list)
-    clocks: dict[object, Clock] = field(default_factory=dict)
-    # Set by a trace that gives sizes as shares of its largest machine.
-    largest_bytes: int | None = None
-    _spellings: dict[str, str] = field(default_factory=dict)
+    def __init__(self, options: TraceOptions) -> None:
+        self.options = options
+        self.calendar = Calendar(options.day_first)
+        # Set by a tool that writes the month first unless its locale says otherwise.
+        self.is_month_usually_first = False
+        self.series: dict[str, dict[Measure, list[tuple[Floats, Floats]]]] = {}
+        self.dropped: Counter[str] = Counter()
+        self.notes: list[str] = []
+        # The roles of --column that have matched nothing yet, and the names that they were not.
+        self.unmatched = set(options.columns)
+        self.labels: dict[str, None] = {}
+        self._spellings: dict[str, str] = {}
 
-    def add(self, machine: str, series: Series) -> None:
-        self.series[self._spellings.setdefault(machine.casefold(), machine)].append(series)
+    def is_flagged(self, role: str, *names: str) -> bool:
+        wanted = " ".join(self.options.columns.get(role, "").lower().split())
+        if is_match := bool(wanted) and wanted in map(str.lower, names):
+            self.unmatched.discard(role)
+        return is_match
+
+    def measure(self, label: str, alias: str = "") -> Measure | None:
+        """As a flag says, or else as the label does. `alias` is another name for a flag to use."""
+        self.labels[label] = None
+        for flag, role in FLAG_ROLES.items():
+            if self.is_flagged(flag, label, alias):
+                return Measure(label or f"column {alias}", role, unit_in(label), FLAGGED)
+        return measure_of(label)
+
+    def add(self, machines: Any, seconds: Floats, columns: Mapping[Measure, Any]) -> None:
+        """`machines` is one name, or one for each row."""
+        for name, rows in (
+            [(machines, slice(None))] if isinstance(machines, str) else groups(machines)
+        ):
+            its_seconds = seconds[rows]
+            if not name or SUMMARY.fullmatch(name):
+                self.drop(
+                    f"of the summary {name!r}" if name else "without a machine", len(its_seconds)
+                )
+            elif len(its_seconds):
+                name = self._spellings.setdefault(name.casefold(), name)
+                for measure, values in columns.items():
+                    pieces = self.series.setdefault(name, defaultdict(list))[measure]
+                    pieces.append((its_seconds, np.asarray(values, float)[rows]))
+
+    def untimed(self, positions: Any, *, is_noted: bool = True) -> Floats:
+        """The times of samples that are known only by their order."""
+        if is_noted and self.options.interval_seconds is None:
+            self.note("The samples have no times, and are taken as 5 minutes apart; see --interval")
+        return np.multiply(positions, self.options.interval_seconds or STEP_SECONDS).astype(float)
 
     def drop(self, reason: str, rows: int | np.integer) -> None:
         if rows:
             self.dropped[reason] += int(rows)
 
-    def note(self, *texts: str) -> None:
-        self.notes += [text for text in texts if text not in self.notes]
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+
+def groups(cells: Any) -> Iterator[tuple[str, Any]]:
+    """Each distinct cell, with the positions of its rows."""
+    codes, texts = distinct(cells)
+    for code, rows in pd.Series(codes).groupby(codes).indices.items():
+        yield texts[code], rows
+
+
+def machine_of_file(name: str) -> str:
+    """2013-7/5.csv and 2013-8/5.csv are one machine, as are web1-20250101.csv and its next day."""
+    return FILE + _DATE.sub("", _ENDINGS.sub("", name))

@@ -1,268 +1,252 @@
-"""Turns each machine's series, in whatever unit, into its free share of memory."""
+"""Chooses each machine's measures, and turns them into its free share of memory."""
 
-import re
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from itertools import permutations
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
+from memtrade_broker.files.cells import Floats
 from memtrade_protocol.errors import InvalidInput
-from memtrade_protocol.units import counted
-from memtrade_sim.memory_trace.model import ASSUMED_CAPACITY_BYTES, Floats
-from memtrade_sim.memory_trace.quantities import BYTES_BY_UNIT, WHOLE_BY_UNIT, Quantity, parse_unit
-from memtrade_sim.memory_trace.readings import Readings, Series
+from memtrade_protocol.units import GIB, MIB, counted
+from memtrade_sim.memory_trace.measures import BYTES_BY_UNIT, WHOLE_BY_UNIT, Measure, parse_unit
+from memtrade_sim.memory_trace.model import NOMINAL_CAPACITY_BYTES, Samples
+from memtrade_sim.memory_trace.readings import FILE, FLAGGED, Readings
 
 # Meters overshoot a little; beyond this, the unit is wrong.
 OVERSHOOT = 1.05
-# No machine has so few MiB, so 65.536 is a number with a point for thousands.
-TINY_CAPACITY = 400
-# A capacity without a unit is taken in the first unit that keeps it under these.
-_CAPACITY_LIMITS = {"GiB": 2_000, "MiB": 1_100_000, "KiB": 900_000_000, "bytes": np.inf}
+# A capacity without a unit is read only if just one unit puts it within these.
+USUAL_BYTES = 256 * MIB, 1536 * GIB
+# The measure of a task, as opposed to a machine. Those of one moment are added up.
+TASKS = Measure("the sum of the tasks' memory", "used", "bytes")
 
 
-@dataclass(frozen=True)
-class Samples:
-    name: str
-    capacity_bytes: int
+class Series(NamedTuple):
+    measure: Measure
     seconds: Floats
-    free_share: Floats
+    values: Floats
 
 
-@dataclass(frozen=True)
-class _Chosen:
-    machine: str
-    memory: Series
-    # One for each value of `memory`, in its own unit until that is settled.
-    capacity: Series | None
+# Machines with the same measures: the name, the use and the size of each.
+Group = list[tuple[str, Series, Series | None]]
 
 
-def free_shares(readings: Readings) -> list[Samples]:
-    by_labels: dict[object, list[_Chosen]] = defaultdict(list)
+def free_shares(readings: Readings) -> tuple[list[Samples], list[str]]:
+    """The samples, and a line for each measure that they come from. Empties `readings`."""
+    alike: dict[object, Group] = defaultdict(list)
     unmeasured = []
-    for machine, series in readings.series.items():
-        if not (chosen := _choose(machine, series, readings)):
-            unmeasured.append(machine.lstrip("\0"))
-        for it in chosen:
-            if it.capacity or np.isfinite(it.memory.values).any():
-                by_labels[it.memory.quantity, it.capacity and it.capacity.quantity].append(it)
-            else:  # A row of units, say, must have no part in settling them.
-                readings.drop("without a memory value", len(it.memory.values))
+    for name in list(readings.series):
+        pieces = readings.series.pop(name)
+        joined = [Series(it, *map(np.concatenate, zip(*pieces[it], strict=True))) for it in pieces]
+        memories, size = _choose(joined, readings)
+        if not memories:
+            unmeasured.append(name.lstrip(FILE))
+        for it in memories:
+            alike[it.measure, size and size.measure].append((name, it, size))
     if unmeasured:
         count = counted(len(unmeasured), "machine")
         readings.note(f"Left out {count} with no sample of memory use, such as {unmeasured[0]}")
-    sized = any(it.capacity for group in by_labels.values() for it in group)
-    return [it for group in by_labels.values() for it in _convert(group, sized, readings)]
+    found = [_convert(group, readings) for group in alike.values()]
+    columns = dict.fromkeys(line for _, lines in found for line in lines)
+    return [it for samples, _ in found for it in samples], list(columns)
 
 
-def _joined(series: list[Series]) -> list[Series]:
-    parts = defaultdict(list)
-    for it in series:
-        if len(it.values):
-            parts[it.quantity].append(it)
-    joined = []
-    for quantity, pieces in parts.items():
-        seconds = np.concatenate(
-            [it.clock.seconds[it.seconds] if it.clock else it.seconds for it in pieces]
-        )
-        values = np.concatenate([it.values for it in pieces])
-        if pieces[0].additive:
-            seconds, at = np.unique(seconds, return_inverse=True)
-            values = np.bincount(at, values).astype(float)
-        joined.append(Series(quantity, seconds, values))
-    return joined
+def capacity_unit(label: str, values: Floats, given: str | None) -> str:
+    if given and parse_unit(given) in BYTES_BY_UNIT:
+        return parse_unit(given)
+    typical, (least, most) = _quantile([values[values > 0]], 0.5), USUAL_BYTES
+    units = [
+        unit
+        for unit, scale in BYTES_BY_UNIT.items()
+        if least <= typical * scale <= most and unit != "TiB"
+    ]
+    if len(units) != 1:
+        doubt = f"may be in {' or '.join(units)}" if units else "is no machine's size"
+        raise InvalidInput(f"{label} has no unit, and {typical:g} {doubt}; say which with --unit")
+    return units[0]
 
 
-def _choose(machine: str, series: list[Series], readings: Readings) -> list[_Chosen]:
-    """The best measure of a machine's memory; several if its files cover different times."""
-    measured = _joined(series)
-    sizes = [it for it in measured if it.quantity.role == "capacity" and (it.values > 0).any()]
-    sizes.sort(key=lambda it: it.quantity.rank)
-    memory = [it for it in measured if it.quantity.role != "capacity"]
-    if sizes and readings.options.capacity_bytes and not readings.largest_bytes:
-        readings.note("--capacity is not used for machines whose size is in the trace")
-    if not sizes and not readings.options.capacity_bytes and (sizes := _used_plus_free(memory)):
-        readings.note("No capacity given, so it is used plus free, which may miss the page cache")
-    sized = bool(sizes or readings.options.capacity_bytes)
+def memory_unit(label: str, peak: float, capacity_bytes: float, may_be_share: bool = True) -> str:
+    """The one unit in which values without any fit the machine, whose capacity may be 0."""
+    fitting = [
+        it for it, scale in BYTES_BY_UNIT.items() if 0 < peak * scale <= OVERSHOOT * capacity_bytes
+    ]
+    if may_be_share and peak <= 100 * OVERSHOOT:
+        share = "fraction" if peak <= OVERSHOOT else "percent"
+        if "GiB" in fitting and (share == "percent" or capacity_bytes < 8 * GIB):
+            raise InvalidInput(f"{label} may be in {share} or GiB; say which with --unit")
+        return share
+    if not fitting:
+        known = "is above the capacity in any" if capacity_bytes else "the trace has no capacity"
+        raise InvalidInput(f"{label} has no unit, and {known}; pass --capacity SIZE, such as 64GiB")
+    return fitting[-1]
+
+
+def _choose(series: list[Series], readings: Readings) -> tuple[list[Series], Series | None]:
+    """A machine's best measure of use, or several if they cover different times; and its size."""
+    roles = ["capacity"] if readings.options.capacity_bytes else ["capacity", "scale"]
+    sizes = [it for it in series if it.measure.role in roles and (it.values > 0).any()]
+    uses = [it for it in series if it.measure.role not in ("capacity", "scale")]
+    for it in [] if sizes or len(uses) < 2 else list(uses):
+        if it.measure.role == "plain" and len(np.unique(it.values)) <= 1 + len(it.values) // 100:
+            sizes.append(it._replace(measure=it.measure._replace(role="capacity")))
+            uses = [other for other in uses if other is not it] or [it]
+    if readings.options.capacity_bytes is None and not sizes:
+        sizes = _used_plus_free([it for it in uses if it.measure.unit not in WHOLE_BY_UNIT])
+    # Beside a percentage, a column that says only "total" could count anything.
+    if all(it.measure.unit in WHOLE_BY_UNIT for it in uses):
+        sizes = [it for it in sizes if it.measure.unit or it.measure.rank[0] != 1]
+    is_sized = bool(sizes or readings.options.capacity_bytes)
 
     def order(it: Series) -> tuple[object, ...]:
-        is_share = it.quantity.unit in WHOLE_BY_UNIT
-        sparse = np.isfinite(it.values).mean() <= 0.5
-        return sparse, not (sized or is_share), it.quantity.rank, is_share, it.quantity.unit or "~"
+        is_share, sparse = it.measure.unit in WHOLE_BY_UNIT, np.isfinite(it.values).mean() <= 0.5
+        return (
+            it.measure.rank != FLAGGED,
+            sparse,
+            not (is_sized or is_share),
+            it.measure.rank,
+            is_share,
+            it.measure.unit or "~",
+        )
 
     chosen: list[Series] = []
-    for it in sorted(memory, key=order):
+    for it in sorted(uses, key=order):
         rival = next((other for other in chosen if _overlap(it, other)), None)
         if rival is None:
             chosen.append(it)
-        elif order(rival) == order(it) and rival.quantity.role == it.quantity.role:
+        elif order(rival) == order(it):
             raise InvalidInput(
-                f"both {rival.quantity.label!r} and {it.quantity.label!r} could be the memory to "
-                f"read; choose with --column {it.quantity.role}=NAME"
+                f"both {rival.measure.label!r} and {it.measure.label!r} could be the memory to "
+                "read; choose with --column used=NAME or --column free=NAME"
             )
-    return [_Chosen(machine, it, _capacity_at(sizes, it.seconds)) for it in chosen]
+    return chosen, min(sizes, key=lambda it: (it.measure.role, it.measure.rank), default=None)
 
 
-def _overlap(one: Series, other: Series) -> bool:
-    first, second = (it.seconds[np.isfinite(it.seconds)] for it in (one, other))
-    if not (len(first) and len(second)):
-        return True
-    return bool(first.min() <= second.max() and second.min() <= first.max())
-
-
-def _used_plus_free(memory: list[Series]) -> list[Series]:
-    sizes = [it for it in memory if it.quantity.unit not in WHOLE_BY_UNIT]
-    sizes.sort(key=lambda it: it.quantity.rank)
-    for used in (it for it in sizes if it.quantity.role == "used"):
-        for free in (it for it in sizes if it.quantity.role == "free"):
-            if used.quantity.unit == free.quantity.unit and _same(used.seconds, free.seconds):
-                total = Quantity("used plus free", "capacity", used.quantity.unit)
-                return [Series(total, used.seconds, used.values + free.values)]
+def _used_plus_free(series: list[Series]) -> list[Series]:
+    """It may miss the page cache, so it is no true size."""
+    for used, free in permutations(sorted(series, key=lambda it: it.measure.rank), 2):
+        is_pair = used.measure.role == "used" and free.measure.role in ("available", "free")
+        if is_pair and used.measure.unit == free.measure.unit and _same(used, free):
+            total = Measure("used plus free", "scale", used.measure.unit)
+            return [Series(total, used.seconds, used.values + free.values)]
     return []
 
 
-def _same(seconds: Floats, others: Floats) -> bool:
-    return np.array_equal(seconds, others, equal_nan=True)
+def _same(one: Series, other: Series) -> bool:
+    return np.array_equal(one.seconds, other.seconds, equal_nan=True)
 
 
-def _capacity_at(sizes: list[Series], seconds: Floats) -> Series | None:
+def _overlap(one: Series, other: Series) -> bool:
+    (first, last), (start, end) = (
+        (np.fmin.reduce(it.seconds), np.fmax.reduce(it.seconds)) for it in (one, other)
+    )
+    return not (last < start or end < first)
+
+
+def _quantile(arrays: list[Floats], share: float) -> float:
+    values = pd.Series(np.concatenate(arrays)).dropna()
+    return float(values.quantile(share, "higher")) if len(values) else 0.0
+
+
+def _capacity_at(name: str, size: Series, memory: Series) -> Floats:
     """The capacity in the same row, or else the latest one given before it."""
-    if not sizes:
-        return None
-    size = next((it for it in sizes if _same(it.seconds, seconds)), sizes[0])
     known = np.flatnonzero(np.isfinite(size.values))
     known = known[np.argsort(size.seconds[known], kind="stable")]
-    latest = np.searchsorted(size.seconds[known], seconds, "right") - 1
-    values = size.values[known[np.maximum(latest, 0)]]
-    if _same(size.seconds, seconds):
-        values = np.where(np.isfinite(size.values), size.values, values)
-    return Series(size.quantity, seconds, values)
-
-
-def _high(arrays: list[Floats], share: float = 0.99) -> float:
-    """Nearly the highest value, so that a few faulty ones decide nothing."""
-    values = np.concatenate(arrays)
-    values = values[np.isfinite(values)]
-    return float(np.quantile(values, share, method="higher")) if len(values) else 0.0
-
-
-def _capacities(group: list[_Chosen], readings: Readings) -> list[Floats] | None:
-    """In bytes, for machines whose columns have the same labels."""
-    sizes = [it.capacity for it in group if it.capacity]
-    if not sizes:
-        given = readings.options.capacity_bytes
-        return [np.full(len(it.memory.values), float(given)) for it in group] if given else None
-    unit = sizes[0].quantity.unit
-    typical = _high([it.values for it in sizes], 0.5)
-    if unit not in BYTES_BY_UNIT:
-        unit = group[0].memory.quantity.unit
-        fits = unit in BYTES_BY_UNIT and 2**27 <= typical * BYTES_BY_UNIT[unit or ""] <= 2**44
-        if not fits:
-            unit = next(unit for unit, limit in _CAPACITY_LIMITS.items() if typical < limit)
-        readings.note(f"{sizes[0].quantity.label!r} has no unit and is read as {unit}")
-    if unit in ("KiB", "MiB") and typical < TINY_CAPACITY and round(typical, 2) != typical:
+    seconds, values = size.seconds[known], size.values[known]
+    clashes = (np.diff(seconds) == 0) & (np.abs(np.diff(values)) > values[1:] / 10)
+    if 3 * clashes.sum() > len(values):
         raise InvalidInput(
-            f"{sizes[0].quantity.label!r} is {typical:g} {unit}, too small for a machine; "
-            "if its point marks thousands, save the file with no thousands separators"
+            f"{name.lstrip(FILE)} has two sizes at one time, as if it were several machines; "
+            "name what tells them apart with --column machine=NAME"
         )
-    return [it.values * BYTES_BY_UNIT[unit or ""] for it in sizes]
+    latest = values[np.maximum(np.searchsorted(seconds, memory.seconds, "right") - 1, 0)]
+    return (
+        np.where(np.isfinite(size.values), size.values, latest) if _same(size, memory) else latest
+    )
 
 
-def _guess_unit(group: list[_Chosen], capacities: list[Floats] | None) -> str:
-    memory, size = group[0].memory.quantity, group[0].capacity
-    high = _high([it.memory.values for it in group])
-    unit = None
-    if capacities:
-        pairs = zip(group, capacities, strict=True)
-        fill = _high([it.memory.values / np.where(size > 0, size, np.nan) for it, size in pairs])
-        fitting = [unit for unit, scale in BYTES_BY_UNIT.items() if fill * scale <= OVERSHOOT]
-        unit = fitting[-1] if fitting else "bytes"
-    if high <= OVERSHOOT:
-        return "fraction"
-    if high <= 100 * OVERSHOOT and unit != "GiB":
-        return "percent"
-    # Two bare columns side by side share their unit.
-    if high <= 100 * OVERSHOOT and not (size and size.quantity.unit is None):
-        raise InvalidInput(f"{memory.label!r} may be in percent or GiB; say which with --unit")
-    if unit is None:
+def _units(group: Group, readings: Readings) -> tuple[str, str]:
+    """Of the memory and of the capacity, settled once for all machines with the same measures."""
+    options, (_, (measure, _, _), size) = readings.options, group[0]
+    label, peak = repr(measure.label), _quantile([it.values for _, it, _ in group], 0.99)
+    unit = parse_unit(options.unit) if options.unit else measure.unit
+    size_unit, capacity = "bytes", float(options.capacity_bytes or 0)
+    if size:
+        values = np.concatenate([it.values for _, _, it in group if it])
+        size_unit = size.measure.unit or capacity_unit(repr(size.measure.label), values, unit)
+        size_unit = size_unit if size_unit in BYTES_BY_UNIT else "bytes"  # Refused below.
+        capacity = _quantile([values[values > 0]], 0.99) * BYTES_BY_UNIT[size_unit]
+        # Two columns without a unit share one, unless that leaves the machine next to empty.
+        if (
+            not unit
+            and not size.measure.unit
+            and 0.01 * capacity < peak * BYTES_BY_UNIT[size_unit] <= OVERSHOOT * capacity
+        ):
+            unit = size_unit
+    if not options.unit and unit == "percent" and "%" not in label and 0 < peak <= 1:
+        # Elastic and Datadog call a fraction pct.
+        raise InvalidInput(f"{label} stays under 1; pass --unit fraction or --unit percent")
+    unit = unit or memory_unit(label, peak, capacity)
+    if unit in BYTES_BY_UNIT and not capacity:
         raise InvalidInput(
-            f"{memory.label!r} has no unit, and the trace no capacity; pass --unit and --capacity"
+            f"the trace has {label} but not how much memory {group[0][0].lstrip(FILE)} has; "
+            "pass --capacity SIZE, or --column capacity=NAME"
         )
-    return unit
+    if 0 < peak * BYTES_BY_UNIT.get(unit, 0) < MIB or 0 < capacity < MIB:
+        raise InvalidInput(f"in {unit}, {label} or the capacity stays under 1 MiB; check --unit")
+    return unit, size_unit
 
 
-def _refuse_doubtful_percent(quantity: Quantity, group: list[_Chosen]) -> None:
-    """Elastic and Datadog call a fraction pct."""
-    named = quantity.unit == "percent" and re.search("pct|perc", quantity.label.lower())
-    if named and 0 < _high([it.memory.values for it in group]) <= 1:
-        raise InvalidInput(
-            f"{quantity.label!r} is named a percentage but stays under 1; "
-            "pass --unit fraction or --unit percent"
-        )
-
-
-def _convert(group: list[_Chosen], others_sized: bool, readings: Readings) -> list[Samples]:
-    quantity = group[0].memory.quantity
-    if readings.options.unit:
-        quantity = replace(quantity, unit=parse_unit(readings.options.unit))
-        group = [replace(it, memory=replace(it.memory, quantity=quantity)) for it in group]
-    else:
-        _refuse_doubtful_percent(quantity, group)
-    capacities = _capacities(group, readings)
-    unit = quantity.unit or _guess_unit(group, capacities)
-    if not quantity.unit:
-        readings.note(f"{quantity.label!r} has no unit and is read as {unit}; see --unit")
-    if capacities is None:
-        if unit in BYTES_BY_UNIT and others_sized:
-            readings.drop("without a capacity", sum(len(it.memory.values) for it in group))
-            return []
-        capacities = _assumed_capacities(group, unit, readings)
+def _convert(group: Group, readings: Readings) -> tuple[list[Samples], list[str]]:
+    (unit, size_unit), given = _units(group, readings), readings.options.capacity_bytes
     samples, above = [], 0
-    for it, capacity in zip(group, capacities, strict=True):
-        seconds, values, capacity = _usable(it.memory, capacity, readings)
-        if len(values):
-            share = values / WHOLE_BY_UNIT.get(unit, capacity / BYTES_BY_UNIT.get(unit, 1))
+    for name, memory, size in group:
+        if memory.measure == TASKS:
+            seconds, at = np.unique(memory.seconds, return_inverse=True)
+            memory = Series(TASKS, seconds, np.bincount(at, memory.values).astype(float))
+        capacity = np.full(len(memory.values), float(given or NOMINAL_CAPACITY_BYTES))
+        if size:
+            capacity = _capacity_at(name, size, memory) * BYTES_BY_UNIT[size_unit]
+        kept = np.ones(len(capacity), bool)
+        for reason, passes in {
+            "without a time": np.isfinite(memory.seconds),
+            "without a memory value": np.isfinite(memory.values),
+            "with negative memory": memory.values >= 0,
+            "without a capacity": (capacity >= 1) & (capacity < 2.0**60),
+        }.items():
+            readings.drop(reason, np.count_nonzero(kept & ~passes))
+            kept &= passes
+        if kept.any():
+            share = memory.values[kept] / WHOLE_BY_UNIT.get(
+                unit, capacity[kept] / BYTES_BY_UNIT.get(unit, 1)
+            )
             above += int(np.count_nonzero(share > 1))
-            free = np.clip(share if quantity.role == "free" else 1 - share, 0, 1)
-            samples.append(Samples(it.machine, round(float(np.median(capacity))), seconds, free))
+            free = np.clip(
+                share if memory.measure.role in ("available", "free") else 1 - share, 0, 1
+            )
+            is_sized = size.measure.role == "capacity" if size else given is not None
+            samples.append(
+                Samples(
+                    name, round(np.median(capacity[kept])), is_sized, memory.seconds[kept], free
+                )
+            )
+    measure = memory.measure
     if 2 * above > sum(len(it.seconds) for it in samples):
         raise InvalidInput(
-            f"read as {unit}, {quantity.label!r} is mostly above the machine's capacity; "
+            f"read as {unit}, {measure.label!r} is mostly above the machine's capacity; "
             "check --unit and --capacity"
         )
     if above:
         readings.note(f"{counted(above, 'value')} above the capacity, taken as equal to it")
-    return samples
-
-
-def _assumed_capacities(group: list[_Chosen], unit: str, readings: Readings) -> list[Floats]:
-    quantity = group[0].memory.quantity
-    if unit in WHOLE_BY_UNIT:
-        readings.note("Machines of unknown size are taken as 64 GiB; see --capacity")
-        sizes = [float(ASSUMED_CAPACITY_BYTES)] * len(group)
-    elif readings.largest_bytes:
-        readings.note(
-            "No machine_events table, so every machine is taken to be of the largest size"
+    if size and given and "--capacity" not in size.measure.label:
+        readings.note("--capacity is not used for machines whose size is in the trace")
+    what = {"plain": "used memory", "free": "free memory, without the page cache"}
+    lines = [f"{measure.label!r} is {what.get(measure.role, f'{measure.role} memory')} ({unit})"]
+    if size or given:
+        lines.append(
+            f"{size.measure.label!r} is the size ({size_unit})"
+            if size
+            else "--capacity is the size"
         )
-        sizes = [float(readings.largest_bytes)] * len(group)
-    elif quantity.role == "free":
-        readings.note("No capacity given, so each machine's is its most free; see --capacity")
-        sizes = [_high([it.memory.values], 1) * BYTES_BY_UNIT[unit] for it in group]
-    else:
-        raise InvalidInput(
-            f"the trace has {quantity.label!r} but not how much memory each machine has; "
-            "pass --capacity SIZE, or --column capacity=NAME"
-        )
-    return [np.full(len(it.memory.values), size) for it, size in zip(group, sizes, strict=True)]
-
-
-def _usable(memory: Series, capacity: Floats, readings: Readings) -> tuple[Floats, ...]:
-    kept = np.ones(len(capacity), bool)
-    for reason, passes in {
-        "without a time": np.isfinite(memory.seconds),
-        "without a memory value": np.isfinite(memory.values),
-        "with negative memory": memory.values >= 0,
-        "without a capacity": (capacity >= 1) & (capacity < 2.0**60),
-    }.items():
-        readings.drop(reason, np.count_nonzero(kept & ~passes))
-        kept &= passes
-    return memory.seconds[kept], memory.values[kept], capacity[kept]
+    return samples, lines

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from memtrade_broker.data_files import natural_order, open_sources
+from memtrade_broker.files.sources import WrongKind, natural_order, open_sources
 from memtrade_protocol.errors import InvalidInput
 from memtrade_sim.miss_curves.curves import (
     DEFAULT_OBJECT_BYTES,
@@ -15,7 +15,7 @@ from memtrade_sim.miss_curves.curves import (
     MissCurve,
     MissCurves,
 )
-from memtrade_sim.miss_curves.points import NOISE_RATIO, NoCurves, Point, points_from_text
+from memtrade_sim.miss_curves.points import NOISE_RATIO, Point, points_from_text
 from memtrade_sim.miss_curves.statistics import (
     Cluster,
     clusters_from_text,
@@ -64,14 +64,12 @@ def _read_files(path: Path | str) -> _Reading:
     complaint = None
     for source in open_sources(path):
         try:
-            if not source.encoding and source.name != str(path):
-                raise NoCurves(f"{source.name} is not text; give libCacheSim results or CSV")
-            if is_statistics(source.head()):
-                reading.clusters |= clusters_from_text(source.text, source.name)
+            if is_statistics(text := "".join(source.blocks())):
+                reading.clusters |= clusters_from_text(text, source.name)
                 reading.statistics_name = Path(source.name).name
                 continue
-            found = points_from_text(source.text, source.name)
-        except NoCurves as error:
+            found = points_from_text(text, source.name)
+        except WrongKind as error:
             complaint = complaint or error
             reading.dropped["file(s) without curves"] += 1
             continue

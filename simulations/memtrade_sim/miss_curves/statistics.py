@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from memtrade_broker.data_files import open_sources
+from memtrade_broker.files.sources import open_sources
+from memtrade_broker.files.table import Table
 from memtrade_protocol.errors import InvalidInput
-from memtrade_sim.files.table import read_table
 
 _FILE_NAME = re.compile(r"(.*cluster.?stat.*|.*2020mar.*)\.(md|csv|tsv|txt)(\.\w+)?", re.IGNORECASE)
 _COLUMNS = ("cluster", "key.?size", "value.?size", "request.?rate")
@@ -23,31 +23,30 @@ def is_statistics(head: str) -> bool:
 
 
 def clusters_from_text(text: str, name: str) -> dict[str, Cluster]:
-    # A first row of nothing but N/A would pass for the header.
-    lines = (it for it in text.splitlines() if it.upper().count("N/A") < len(_COLUMNS) - 1)
-    table = read_table("\n".join(lines), name)
-    header = table.header or []
-    found = [next((it for it in header if re.match(column, it)), "") for column in _COLUMNS]
-    if not all(found):
+    table = Table(name, [text])
+    found = [at for column in _COLUMNS for at in table.matching(f"{column}.*")[:1]]
+    if len(found) < len(_COLUMNS):
         raise InvalidInput(
             f"{name} is not a table of cache clusters; it needs the columns cluster, key size, "
             "value size and request rate (kqps)"
         )
-    rate_unit = 1000 if "kqps" in found[-1] else 1
-    rows = zip(table.cells(found[0]), *map(table.numbers, found[1:]), strict=True)
+    rate_unit = 1000 if "kqps" in table.header[found[-1]].lower() else 1
     return {
-        cluster.lower(): Cluster(
-            key + value if key is not None and value is not None and key + value > 0 else None,
-            round(rate * rate_unit, 6) if rate and rate > 0 else None,
+        str(cluster).strip().lower(): Cluster(
+            key + value if key + value > 0 else None,
+            round(rate * rate_unit, 6) if rate > 0 else None,
         )
-        for cluster, key, value, rate in rows
+        for part in table.parts(found[:1])
+        for cluster, key, value, rate in zip(
+            part[found[0]], *(table.numbers(part[at]).tolist() for at in found[1:]), strict=True
+        )
     }
 
 
 def read_statistics(path: Path | str) -> dict[str, Cluster]:
     clusters: dict[str, Cluster] = {}
     for source in open_sources(path):
-        clusters |= clusters_from_text(source.text, source.name)
+        clusters |= clusters_from_text("".join(source.blocks()), source.name)
     return clusters
 
 

@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
-from memtrade_protocol.units import format_duration
+from memtrade_protocol.units import format_duration, format_size
 from memtrade_sim.forecast import OURS, Replay, Score
 from memtrade_sim.memory_trace.model import STEPS_PER_DAY, MemoryTrace
 from memtrade_sim.report import Plot, Report, Table, write_csv
 
 FIGURES = ["Yield", "Revoked"]
 REPORTED_MACHINES = 20
+PLANNED_MACHINES = 10
 
 
 def report(
@@ -19,6 +20,7 @@ def report(
         notes.append(f"Machines left out as shorter than the warm-up and a lease: {skipped:,}")
     totals = {rule: Score.total(it.scores[rule] for it in replays) for rule in replays[0].scores}
     over_risk = sum(it.scores[OURS].revoked_share > risk for it in replays)
+    plan = _plan(trace, replays)
     figures = {
         "yield": totals[OURS].yield_share,
         "revoked": totals[OURS].revoked_share,
@@ -35,6 +37,7 @@ def report(
         "format": trace.format,
         "dropped": trace.dropped,
         "notes": notes,
+        "plan": {"producers": [name for name, _ in plan.rows]},
     }
     title = f"Leases of {format_duration(horizon_seconds)} at a risk of {risk * 100:g}%"
     legend = (
@@ -48,7 +51,22 @@ def report(
     plots = [_over_time("The median machine", ranked[len(ranked) // 2])]
     if len(ranked) > 1:
         plots.append(_over_time("The machine with most revoked", ranked[0]))
-    return Report("Forecasts", figures, notes, [rules], plots, [worst])
+    return Report("Forecasts", figures, notes, [rules], plots, [worst], [plan])
+
+
+def _plan(trace: MemoryTrace, replays: list[Replay]) -> Table:
+    """The machines whose offers held best: in bytes if all have a size, or else as shares."""
+    is_sized = all(it.is_sized for it in trace.machines)
+    sizes = {it.name: it.capacity_bytes if is_sized else 1 for it in trace.machines}
+    kept = {
+        it.name: sizes[it.name] * (score.offered - score.lost) / score.leases
+        for it in replays
+        if (score := it.scores[OURS]).offered
+    }
+    first = sorted(kept, key=lambda name: -kept[name])[:PLANNED_MACHINES]
+    rows = [[it, format_size(kept[it]) if is_sized else f"{kept[it]:.1%}"] for it in first]
+    note = "For the saving at today's price, run memtrade sim market on the same trace."
+    return Table("Plan: enrol these first", ["Machine", "Can sell on average"], rows, note)
 
 
 def _row(label: str, score: Score) -> list[str]:

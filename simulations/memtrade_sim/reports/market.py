@@ -1,17 +1,61 @@
 """What a fleet's consumers were served and saved, for each size of producer."""
 
-from memtrade_protocol.units import GIB, counted, format_duration, format_rounded_usd, format_size
+from memtrade_protocol.units import (
+    GIB,
+    counted,
+    format_duration,
+    format_rounded_usd,
+    format_size,
+    format_usd,
+)
 from memtrade_sim.forecast import WARM_UP_STEPS
 from memtrade_sim.market import Fleet, Outcome, Rules, Split
+from memtrade_sim.market.plan import Plan
 from memtrade_sim.market.replay import STEP_HOURS
 from memtrade_sim.memory_trace import STEP_SECONDS
 from memtrade_sim.report import Plot, Report, Table
 
+SHOWN_MACHINES = 10
 
-def report(outcomes: list[Outcome], notes: list[str], dropped: dict[str, int]) -> Report:
-    markets = [{k: v for k, v in vars(it).items() if k != "steps"} for it in outcomes]
-    figures = {"notes": notes, "dropped": dropped, "markets": markets}
-    return Report("Market simulation", figures, notes, [_table(outcomes)], _plots(outcomes))
+
+def report(
+    outcomes: list[Outcome], plan: Plan, notes: list[str], dropped: dict[str, int]
+) -> Report:
+    markets = [{k: v for k, v in vars(it).items() if not isinstance(v, list)} for it in outcomes]
+    figures = {"notes": notes, "dropped": dropped, "markets": markets, "plan": plan}
+    return Report(
+        "Market simulation", figures, notes, [_table(outcomes)], _plots(outcomes), plan=_plan(plan)
+    )
+
+
+def _plan(plan: Plan) -> list[Table]:
+    def machines(title: str, amount: str, sizes_bytes: dict[str, int], note: str) -> Table:
+        rows = [[name, format_size(it)] for name, it in sizes_bytes.items()]
+        if len(rows) > SHOWN_MACHINES:
+            note += f" {len(rows) - SHOWN_MACHINES:,} more follow; --json lists all."
+        return Table(title, ["Machine", amount], rows[:SHOWN_MACHINES], note)
+
+    if not plan.producers:
+        return [Table("Plan", ["Machine"], [], "Nothing was leased, so enrolling saves nothing.")]
+    price = f"{format_usd(plan.price_nanousd_per_gib_hour)} per GiB-hour"
+    which = "today's" if plan.is_price_given else "a typical"
+    money = {
+        "Memory not bought": plan.owning_nanousd_per_month,
+        "Rent paid instead": plan.rent_nanousd_per_month,
+        "Saving": plan.saving_nanousd_per_month,
+    }
+    return [
+        machines("Plan: enrol these first, as producers", "Offers on average", plan.producers,
+                 f"Their offers cover {plan.covered_share:.0%} of what was leased."),
+        machines("Then let these lease their peaks", "Need not own", plan.consumers, ""),
+        Table(
+            f"The saving at {which} price of {price}",
+            ["", "A month"],
+            [[name, format_rounded_usd(it)] for name, it in money.items()],
+            "Within one company, the rent less the commission goes to its own producers."
+            + ("" if plan.is_price_given else " For today's price, pass --spot USD or --spot aws."),
+        ),
+    ]  # fmt: skip
 
 
 def describe(fleet: Fleet, split: Split, rules: Rules) -> list[str]:

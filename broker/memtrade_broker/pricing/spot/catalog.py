@@ -4,10 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from memtrade_broker.data_files import open_sources
-from memtrade_broker.pricing.spot.records import json_documents
+from memtrade_broker.files.sources import json_documents, open_sources
 from memtrade_protocol.errors import InvalidInput
-from memtrade_protocol.settings import decode_text
 from memtrade_protocol.units import GIB, MIB
 
 
@@ -16,7 +14,7 @@ def read_instance_sizes(path: Path | str) -> dict[str, int]:
     sizes = {
         name: size_bytes
         for source in open_sources(path)
-        for document in json_documents(decode_text(source.readall()), source.name)
+        for document in json_documents("".join(source.blocks()), source.name)
         for name, size_bytes in _sizes_in(document)
     }
     if not sizes:

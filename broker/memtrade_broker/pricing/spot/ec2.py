@@ -7,8 +7,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from memtrade_broker.pricing.spot.history import LINUX, SpotRecord, SpotUnavailable
-from memtrade_broker.pricing.spot.records import records_from_objects
-from memtrade_protocol.units import MIB
+from memtrade_protocol.units import MIB, NANOUSD_PER_USD
 
 CALL_TIMEOUT_SECONDS = 5.0
 LISTING_DEADLINE_SECONDS = 20.0
@@ -51,8 +50,7 @@ class Ec2:
             # An end may not be later than AWS's clock, which ours may be.
             StartTime=datetime.fromtimestamp(start_seconds, UTC),
         )
-        records = records_from_objects(list(rows), "AWS's answer")
-        return [it for it in records if it and it.instance_type in instance_types]
+        return [it for it in map(_record, rows) if it and it.instance_type in instance_types]
 
     def zone_names_by_id(self) -> dict[str, str]:
         """Names differ between accounts, so only AWS can say which one an id has."""
@@ -115,6 +113,22 @@ class Ec2:
         # Unlike the AWS CLI, boto3 reads only AWS_DEFAULT_REGION.
         region = self._region or os.environ.get("AWS_REGION") or None
         return boto3.Session().client("ec2", region_name=region, config=config)
+
+
+def _record(row: dict[str, Any]) -> SpotRecord | None:
+    """None if the row lacks a time or a price."""
+    names = "AvailabilityZone", "AvailabilityZoneId", "InstanceType", "ProductDescription"
+    zone, zone_id, kind, product = (row.get(name, "").lower() for name in names)
+    try:
+        seconds, price = (
+            row["Timestamp"].timestamp(),
+            round(float(row["SpotPrice"]) * NANOUSD_PER_USD),
+        )
+    except (KeyError, ValueError, OverflowError):
+        return None
+    return (
+        SpotRecord(seconds, zone or zone_id, zone_id, kind, product, price) if price > 0 else None
+    )
 
 
 def _one_line(error: Exception) -> str:

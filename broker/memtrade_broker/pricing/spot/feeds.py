@@ -16,7 +16,6 @@ from memtrade_broker.pricing.spot.history import (
     in_zone,
 )
 from memtrade_broker.pricing.spot.instances import INSTANCE_TYPE, region_of
-from memtrade_broker.pricing.spot.reading import read_records
 from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.units import parse_usd
 
@@ -52,6 +51,8 @@ class FileFeed:
             raise SpotUnavailable(f"the spot file gave no price: {error}") from error
 
     def _history(self, zone: str) -> SpotHistory:
+        from memtrade_broker.pricing.spot.reading import read_records  # pandas loads slowly.
+
         # Taken before reading, so that a write during the read is seen next time.
         version = _version_of(self.path)
         if version != self._version:

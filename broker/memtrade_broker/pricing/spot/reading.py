@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from memtrade_broker.data_files import open_sources
+from memtrade_broker.files.sources import WrongKind, open_sources
 from memtrade_broker.pricing.spot.catalog import read_instance_sizes
 from memtrade_broker.pricing.spot.ec2 import Ec2
 from memtrade_broker.pricing.spot.history import (
@@ -15,9 +15,8 @@ from memtrade_broker.pricing.spot.history import (
     build_history,
 )
 from memtrade_broker.pricing.spot.instances import memory_from_name, region_of
-from memtrade_broker.pricing.spot.records import NoSpotPrices, records_from_text
+from memtrade_broker.pricing.spot.records import records_from_text
 from memtrade_protocol.errors import InvalidInput
-from memtrade_protocol.settings import decode_text
 from memtrade_protocol.units import MIB, parse_size
 
 
@@ -53,8 +52,8 @@ def read_records(
     complaint = None
     for source in open_sources(path):
         try:
-            found = records_from_text(decode_text(source.readall()), source.name, day_first)
-        except NoSpotPrices as error:
+            found = records_from_text("".join(source.blocks()), source.name, day_first)
+        except WrongKind as error:
             complaint = complaint or error
             dropped["file(s) without spot prices"] += 1
             continue

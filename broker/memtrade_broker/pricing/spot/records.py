@@ -1,210 +1,125 @@
 """Finds spot prices in the text of one file. None stands for a row that cannot be read."""
 
-import csv
-import json
+import math
 import re
-import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
-from statistics import median_low
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
+from memtrade_broker.files.cells import Calendar, distinct
+from memtrade_broker.files.sources import WrongKind, is_json, json_documents
+from memtrade_broker.files.table import Table
 from memtrade_broker.pricing.spot.history import PER_GIB, SpotRecord
 from memtrade_broker.pricing.spot.instances import INSTANCE_TYPE, is_zone_id, region_of
-from memtrade_broker.pricing.spot.times import parse_times
 from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.units import NANOUSD_PER_USD
 
-SAMPLE_ROWS = 200
 MAX_USD_PER_HOUR = 1e6
 
-# Matched against a header with all but its letters removed; an earlier pattern is preferred.
-_HEADERS = {
-    "time": ["timestamp(utc|s|ms)?", "(date|time|datetime)(utc)?", ".*(timestamp|date|time).*"],
-    "price": ["spot(price)?(usd)?(per)?(h|hr|hour)?", "spot.*gib.*", ".*spot.*price.*",
-              "(?!.*demand).*(price|usd|cost).*"],
-    "zone_id": ["(availability)?zoneid|azid"],
-    "zone": ["(availability)?zone(name)?|az", "region(name)?"],
-    "type": ["instancetype", "instance(name)?|type"],
-    "product": ["product(description)?|os|operatingsystem|platform"],
+# For each field: what its cells look like, and then its headers in order of preference.
+_FIELDS: dict[str, tuple[Callable[[str], object], list[str]]] = {
+    "zone_id": (is_zone_id, ["(availability)? ?zone ?id|az ?id"]),
+    "zone": (region_of, ["(availability)? ?zone ?(name)?|az", "region ?(name)?"]),
+    "type": (INSTANCE_TYPE.fullmatch, ["instance ?type", "instance ?(name)?|type"]),
+    "product": (re.compile("linux|windows|red hat|rhel|suse|ubuntu").match,
+                ["product ?(description)?|os|operating ?system|platform"]),
+    "time": (re.compile(r"\d+([-/.])\w+\1\d|\d:\d\d|^1\d{9}").search,
+             ["time ?stamp ?(utc|s|ms)?", "(date ?)?time ?(utc)?", ".*(date|time).*"]),
+    "price": (re.compile(r"\$?\d*[.,]\d+").fullmatch,
+              ["spot ?(price)?", ".*spot.*(price|gib).*", "(?!.*demand).*(price|usd|cost).*"]),
 }  # fmt: skip
-_PRICE = re.compile(r"(?:\$|usd)? *(\d*[.,]?\d+(?:e-?\d+)?) *(?:\$|usd)?")
-_TIME = re.compile(r"\d+([-/.])\w+\1\d|\d:\d\d|\b1\d{9}|\b20\d\d\b")
-_DECIMAL = re.compile(r"\d[.,]\d")
-
-
-def _is_price(cell: str) -> bool:
-    return bool(_PRICE.fullmatch(cell) and _DECIMAL.search(cell))
-
-
-# What the cells of each column look like, for a table with no header.
-_LOOKS: dict[str, Any] = {
-    "zone_id": is_zone_id,
-    "zone": region_of,
-    "type": INSTANCE_TYPE.fullmatch,
-    "product": re.compile(r"linux|windows|red hat|rhel|suse|ubuntu").match,
-    "time": _TIME.search,
-    "price": _is_price,
-}
-_JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[\]{])')
-_BETWEEN_DOCUMENTS = re.compile(r"[\s,]*")
-_NOT_DATA_LINE = re.compile(r"^(NEXTTOKEN\b.*|None|```.*|//.*)$", re.MULTILINE | re.IGNORECASE)
 # The CLI's text has tabs, which become spaces when copied from a terminal. Products have spaces.
-_SPACED_LINE = re.compile(
-    r"^ *SPOTPRICEHISTORY +(\S+) +(?:(\S+) +)?(\w\S*\.\S+) +(\S.*?) +([\d.,]+) +(\S.*)$",
-    re.MULTILINE | re.IGNORECASE,
+_CLI_TEXT = re.compile(
+    r"(?im)^\s*SPOTPRICEHISTORY\s+(\S+)\s+(?:(\S+)\s+)?(\w\S*\.\S+)\s+(\S.*?)\s+([\d.,]+)\s+(\S.*)$"
 )
 
 
-class NoSpotPrices(InvalidInput):
-    """The file holds something else."""
-
-
 def records_from_text(text: str, name: str, day_first: bool | None) -> list[SpotRecord | None]:
-    text = _NOT_DATA_LINE.sub("", unicodedata.normalize("NFKC", text))
-    if not _JSON_START.match(text):
-        text = _SPACED_LINE.sub(r"\1\t\2\t\3\t\4\t\5\t\6", text)
-        return _from_text_table(text, name, day_first) if text.strip() else []
-    rows = [row for document in json_documents(text, name) for row in _rows_in(document)]
-    objects = [row for row in rows if isinstance(row, dict)]
-    # --query 'SpotPriceHistory[].[Timestamp,SpotPrice]' gives lists in place of objects.
-    lists = [dict(enumerate(row)) for row in rows if isinstance(row, list)]
-    return records_from_objects(objects or lists, name, day_first)
-
-
-def json_documents(text: str, name: str) -> Iterator[Any]:
-    """One document, one on each line, or several joined."""
-    decoder = json.JSONDecoder()
-    at = 0
-    while (gap := _BETWEEN_DOCUMENTS.match(text, at)) and gap.end() < len(text):
-        try:
-            document, at = decoder.raw_decode(text, gap.end())
-        except (ValueError, RecursionError) as error:
-            raise InvalidInput(
-                f"{name} is not whole JSON ({error}); fetch it again or correct it"
-            ) from error
-        yield document
-
-
-def _rows_in(node: Any, depth: int = 0) -> Iterator[Any]:
-    if not isinstance(node, dict | list) or depth > 4:
-        return
-    values = list(node.values()) if isinstance(node, dict) else node
-    nested = [value for value in values if isinstance(value, dict | list)]
-    priced = nested and isinstance(node, dict) and "spotprice" in map(_letters, node)
-    if priced or (values and not nested):
-        yield node
+    if is_json(text):
+        rows = [row for document in json_documents(text, name) for row in _rows_in(document)]
+        table = Table.of_records(name, [it for it in rows if len(it) > 1])
     else:
-        for value in nested:
-            yield from _rows_in(value, depth + 1)
-
-
-def records_from_objects(
-    objects: Sequence[Mapping[Any, object]], name: str, day_first: bool | None = None
-) -> list[SpotRecord | None]:
-    if not objects:
+        table = Table(name, ["\n".join(map("\t".join, _CLI_TEXT.findall(text))) or text])
+    if not table.sample and not any(table.header):
         return []
-    spellings = dict.fromkeys(key for row in objects for key in row)
-    names = {key: _letters(key) or str(key) for key in spellings}
-    header = list(dict.fromkeys(names.values()))
-    cells = (
-        {names[key]: str(value).strip().lower() for key, value in row.items() if value is not None}
-        for row in objects
-    )
-    rows = [[row.get(column, "") for column in header] for row in cells]
-    return _from_table(header, rows, name, day_first)
-
-
-def _letters(name: object) -> str:
-    return re.sub("[^a-z]", "", str(name).lower())
-
-
-def _from_text_table(text: str, name: str, day_first: bool | None) -> list[SpotRecord | None]:
-    lines = [line.strip("| ") for line in text.split("\n")]
-    sample = [line for line in lines[:SAMPLE_ROWS] if _DECIMAL.search(line)]
-    # In order of preference: beside one of the others, a comma may be a decimal comma.
-    usual = (it for it in ";\t|," if 2 * sum(it in line for line in sample) > len(sample))
-    separator = next(usual, " " if sample else ",")
-    try:
-        # Line by line, so that a stray quote spoils only its own row.
-        split = (csv.reader([line], delimiter=separator, skipinitialspace=True) for line in lines)
-        rows = [[cell.strip().lower() for cell in row] for reader in split for row in reader]
-    except csv.Error as error:
-        raise NoSpotPrices(f"{name} is not a table; give JSON, text or CSV") from error
-    # Titles may come before the header, which is the last such row above the first price.
-    first = next((at for at, row in enumerate(rows) if any(map(_is_price, row))), len(rows))
-    above = max((at for at, row in enumerate(rows[:first]) if _is_header(row)), default=None)
-    header, rows = ([], rows[first:]) if above is None else (rows[above], rows[above + 1 :])
-    data = [row for row in rows if re.match(r"[^#].*\d", " ".join(row)) and row != header]
-    return _from_table(list(map(_letters, header)), data, name, day_first)
-
-
-def _is_header(row: list[str]) -> bool:
-    names = [cell for cell in row if re.search("time|date|price|usd|cost", cell)]
-    return bool(names) and sum(map(bool, row)) > 1 and not any(map(_TIME.search, row))
-
-
-def _from_table(
-    header: list[str], rows: list[list[str]], name: str, day_first: bool | None
-) -> list[SpotRecord | None]:
-    width = len(header) or median_low([len(row) for row in rows] or [0])
-    # The cells of a row that is too long have shifted, so it is left empty.
-    rows = [([] if any(row[width:]) else row[:width]) for row in rows]
-    rows = [row + [""] * (width - len(row)) for row in rows]
-    if {"date", "time"} <= set(header):
-        date, time = header.index("date"), header.index("time")
-        header, rows = ["timestamp", *header], [[f"{it[date]} {it[time]}", *it] for it in rows]
-    columns = _find_columns(header, rows, name)
-    if missing := [role for role in ("time", "price") if role not in columns]:
-        raise NoSpotPrices(
-            f"{name} has no {' or '.join(missing)} column; give spot history as AWS "
-            "writes it, or name the columns Timestamp and SpotPrice"
-        )
-    times, prices, zone_ids, zones, types, products = (
-        [row[columns[role]] if role in columns else "" for row in rows] for role in _HEADERS
-    )
-    if header and re.search("gib|pergb", header[columns["price"]]):
-        types = [PER_GIB] * len(types)
-    # Among rows that say what they price, one that does not could be for anything.
-    needs_type, needs_product = any(types), any(products)
-    moments = parse_times([it.strip().upper() for it in times], name, day_first)
+    columns, calendar = _find_columns(table), Calendar(day_first)
     records: list[SpotRecord | None] = []
-    for seconds, zone, zone_id, kind, product, amount in zip(
-        moments, zones, zone_ids, types, products, map(_PRICE.fullmatch, prices), strict=True
-    ):
-        usd = float(amount[1].replace(",", ".")) if amount else 0
-        unnamed = (needs_type and not kind) or (needs_product and not product)
-        if unnamed or seconds is None or not 0 < usd < MAX_USD_PER_HOUR:
-            records.append(None)
-        else:
-            price = round(usd * NANOUSD_PER_USD)
-            records.append(SpotRecord(seconds, zone or zone_id, zone_id, kind, product, price))
-    return records
-
-
-def _find_columns(header: list[str], rows: list[list[str]], name: str) -> dict[str, int]:
-    """By the header where it tells, and otherwise by what the cells look like."""
-    columns: dict[str, int] = {}
-
-    def claim(role: str, candidates: list[int]) -> None:
-        free = [at for at in candidates if at not in columns.values()]
-        if role in columns or not free:
-            return
-        if len(free) > 1 and role in ("time", "price"):
-            raise InvalidInput(
-                f"{name}: columns {free[0] + 1} and {free[1] + 1} may both be the {role}; "
-                f"keep one, or name it {'Timestamp' if role == 'time' else 'SpotPrice'}"
+    for part in table.parts(set(range(len(table.header))) - {columns["price"]}):
+        cells = {
+            it: _texts(part[columns[it]]) if it in columns else [""] * len(part) for it in _FIELDS
+        }
+        if dates := [at for at in table.matching("date") if at != columns["time"]]:
+            cells["time"] = list(
+                map(" ".join, zip(_texts(part[dates[0]]), cells["time"], strict=True))
             )
-        columns[role] = free[0]
+        if columns["price"] in table.matching(".*(gib|per ?gb).*"):
+            cells["type"] = [PER_GIB] * len(part)
+        # Among rows that say what they price, one that does not could be for anything.
+        needs_type, needs_product = any(cells["type"]), any(cells["product"])
+        times = calendar.seconds([it.upper() for it in cells.pop("time")]).tolist()
+        cells["price"] = table.numbers(part[columns["price"]]).tolist()
+        for seconds, zone_id, zone, kind, product, usd in zip(times, *cells.values(), strict=True):
+            unnamed = (needs_type and not kind) or (needs_product and not product)
+            if unnamed or not math.isfinite(seconds) or not 0 < usd < MAX_USD_PER_HOUR:
+                records.append(None)
+            else:
+                price = round(usd * NANOUSD_PER_USD)
+                records.append(SpotRecord(seconds, zone or zone_id, zone_id, kind, product, price))
+    for day_is_first, date in calendar.orders_used.items():
+        if day_is_first != calendar.order():
+            raise InvalidInput(
+                f"{name}: {date} may have the day or the month first; write dates as 2025-04-03"
+            )
+    return records + [None] * table.overlong_rows
 
-    for role, patterns in _HEADERS.items():
-        for pattern in patterns:
-            claim(role, [at for at, title in enumerate(header) if re.fullmatch(pattern, title)])
-    sample = rows[:: max(1, len(rows) // SAMPLE_ROWS)]
-    for role, looks_right in _LOOKS.items():
+
+def _texts(cells: Any) -> list[Any]:
+    codes, texts = distinct(cells)
+    return list(np.array([it.lower() for it in texts], object)[codes])
+
+
+def _rows_in(node: Any, depth: int = 0) -> Iterator[dict[str, Any]]:
+    if isinstance(node, dict | list) and depth < 5:
+        # --query 'SpotPriceHistory[].[Timestamp,SpotPrice]' gives lists in place of objects.
+        items = node.items() if isinstance(node, dict) else enumerate(node)
+        row = {
+            str(key).lower() if isinstance(key, str) else f"column{key}": it for key, it in items
+        }
+        nested = [it for it in row.values() if isinstance(it, dict | list)]
+        if "spotprice" in row or not nested:
+            yield row
+        else:
+            for value in nested:
+                yield from _rows_in(value, depth + 1)
+
+
+def _find_columns(table: Table) -> dict[str, int]:
+    """By the header where it tells, and otherwise by the shapes of AWS's values."""
+    columns: dict[str, int] = {}
+    unnamed = table.matching(r"(column\d+)?")
+    samples = [[it.lower() for it in table.cells(at)] for at in range(len(table.header))]
+    for field, (looks_right, patterns) in _FIELDS.items():
+        alike = [
+            at
+            for at, it in enumerate(samples)
+            if 2 * sum(map(bool, map(looks_right, it))) > len(it)
+        ]
         # Any number looks like a price, so under a header only its name can make it one.
-        if role in columns or (role == "price" and any(map(_letters, header))):
-            continue
-        filled = (list(filter(None, column)) for column in zip(*sample, strict=True))
-        votes = [(sum(bool(looks_right(cell)) for cell in cells), len(cells)) for cells in filled]
-        claim(role, [at for at, (right, total) in enumerate(votes) if 2 * right > total])
+        alike = [at for at in alike if field != "price" or len(unnamed) == len(samples)]
+        choices = (
+            [at for at in it if at not in columns.values()]
+            for it in [*map(table.matching, patterns), alike]
+        )
+        found = next(filter(None, choices), [])
+        if field in ("time", "price") and len(found) != 1:
+            remedy = (
+                "name the columns Timestamp and SpotPrice, or give the history as AWS writes it"
+            )
+            if not found:
+                raise WrongKind(f"{table.name} has no {field} column; {remedy}")
+            both = f"columns {found[0] + 1} and {found[1] + 1} may both be the {field}"
+            raise InvalidInput(f"{table.name}: {both}; {remedy}")
+        if found:
+            columns[field] = found[0]
     return columns

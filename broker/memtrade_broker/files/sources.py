@@ -3,7 +3,6 @@
 Compression and encoding are told from the content, whatever a file's name says.
 """
 
-import codecs
 import io
 import json
 import re
@@ -15,12 +14,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, Literal
 
+from charset_normalizer import from_bytes
 from xopen import xopen
 
 from memtrade_protocol.errors import InvalidInput
 
 SAMPLE_BYTES = 1 << 16
-BLOCK_CHARACTERS = 1 << 25
+BLOCK_CHARACTERS = 1 << 24
 # An archive can be made to contain itself.
 MAX_ARCHIVE_DEPTH = 3
 # Random bytes are about a tenth control characters, and small integers far more.
@@ -35,18 +35,17 @@ _COMPRESSIONS: dict[Literal["gz", "bz2", "xz", "zst"], bytes] = {
 }
 _ZIP = rb"PK\x03\x04"
 _TAR = rb"(?s).{257}ustar"
-_OTHER_KINDS = {
-    _ZIP: "a zip archive or a spreadsheet; unpack it, or save it as CSV",
-    rb"\xd0\xcf\x11\xe0": "a spreadsheet; save it as CSV",
-    _TAR: "a tar archive; unpack it and name one file",
-    rb"PAR1|SQLite format": "a database file; export it as CSV",
-    rb"\x89PNG|%PDF-|\x7fELF|\xff\xd8\xff[\xe0\xe1]": "not a trace; name a file of data",
-}
-_NOT_TEXT = re.compile("[\x00-\x08\x0e-\x19\x1b-\x1f\ufffd]")
+_OTHER_KINDS = _ZIP + rb"|\xd0\xcf\x11\xe0|PAR1|SQLite format|\x89PNG|%PDF-|\x7fELF|\xff\xd8\xff"
+# What comes with JSON that was copied from a page, or saved by `curl -i`.
+_AROUND_JSON = re.compile(r"(?:[\s,]|```.*|//.*|HTTP/\d.*(?:\n[\w-]+:.*)*)*+")
 _NOT_DATA = re.compile(
     r"(^|/)(\.[^./]|__MACOSX/|~\$|(readme|licen[cs]e|thumbs\.db|desktop\.ini)[^/]*$)", re.IGNORECASE
 )
 _SPREADSHEET_MEMBERS = {"[Content_Types].xml", "mimetype"}
+
+
+class WrongKind(InvalidInput):
+    """The file holds something else. Inside a folder or an archive, it is skipped."""
 
 
 class Source(io.RawIOBase):
@@ -56,6 +55,7 @@ class Source(io.RawIOBase):
         self.name = name
         with _explaining_damage(name):
             self.sample = stream.read(SAMPLE_BYTES)
+        self.is_other_kind = bool(re.match(_OTHER_KINDS, self.sample))
         # The sample is given back before the rest, since a pipe cannot seek.
         self._start, self._rest = io.BytesIO(self.sample), stream
 
@@ -71,53 +71,43 @@ class Source(io.RawIOBase):
     @cached_property
     def encoding(self) -> str | None:
         """None if it is not text."""
-        # UTF-16 or UTF-32, by a byte order mark or by the zeros beside ASCII characters.
-        is_wide = re.match(rb"\xff\xfe|(\0\0)?\xfe\xff|([\t-~]\0){2}|(\0[\t-~]){2}", self.sample)
-        wide = [json.detect_encoding(self.sample)] if is_wide else []
-        for encoding in [*wide, "utf-8-sig", "cp1252"]:
-            try:
-                text = codecs.getincrementaldecoder(encoding)().decode(self.sample)
-            except UnicodeError:
-                if encoding != "cp1252":
-                    continue
-                text = self.sample.decode("latin-1")  # Windows-1252 leaves five bytes undefined.
-            if len(_NOT_TEXT.findall(text)) <= MAX_CONTROL_SHARE * len(text):
-                return encoding
-        return None
-
-    def head(self) -> str:
-        """The start of the text, without using it up."""
-        return self.sample.decode(self._text_encoding(), errors="replace")
-
-    @cached_property
-    def text(self) -> str:
-        return "".join(self.blocks())
+        # A full sample may end within a character.
+        cut = bytes(range(128, 256)) if len(self.sample) == SAMPLE_BYTES else b""
+        # Small binary keys look like UTF-32 that has no byte order mark.
+        likely = ["utf_8", "cp1252", json.detect_encoding(self.sample).replace("32-", "16-")]
+        found = from_bytes(self.sample.rstrip(cut), cp_isolation=likely, threshold=99).best()
+        controls = len(re.findall("[\x00-\x08\x0e-\x19\x1c-\x1f]", str(found)))
+        return (
+            found.encoding
+            if found and controls <= 1 + MAX_CONTROL_SHARE * len(str(found))
+            else None
+        )
 
     def blocks(self) -> Iterator[str]:
-        """The text in runs of whole lines, for files too large to hold."""
-        with self.open_text() as text:
-            while block := text.read(BLOCK_CHARACTERS):
-                # Joined files have a byte order mark in the middle; DOS ended one with Ctrl-Z.
-                yield (block + text.readline()).replace("\ufeff", "").replace("\x1a", "")
+        """The text in runs of whole lines, since a file may be too large to hold."""
+        if self.is_other_kind or not self.encoding:
+            what = "a spreadsheet, a database or a picture" if self.is_other_kind else "not text"
+            raise WrongKind(f"{self.name} is {what}; save it as CSV")
+        # Escaping keeps two names apart even if neither decodes.
+        text = io.TextIOWrapper(io.BufferedReader(self), self.encoding, "backslashreplace")
+        while block := text.read(BLOCK_CHARACTERS):
+            # Joined files have a byte order mark in the middle; DOS ended one with Ctrl-Z.
+            yield (block + text.readline()).replace("\ufeff", "").replace("\x1a", "")
 
-    def open_text(self) -> IO[str]:
-        """Escaping keeps two names apart even if neither decodes."""
-        return io.TextIOWrapper(self.open_binary(), self._text_encoding(), "backslashreplace")
 
-    def open_binary(self) -> IO[bytes]:
-        self._refuse_other_kinds()
-        return io.BufferedReader(self, SAMPLE_BYTES)
+def json_documents(text: str, name: str) -> Iterator[Any]:
+    """One document, one on each line, or several joined."""
+    decoder, at = json.JSONDecoder(), 0
+    while (gap := _AROUND_JSON.match(text, at)) and gap.end() < len(text):
+        try:
+            document, at = decoder.raw_decode(text, gap.end())
+        except (ValueError, RecursionError) as error:
+            raise InvalidInput(f"{name} is not whole JSON ({error}); export it again") from error
+        yield document
 
-    def _text_encoding(self) -> str:
-        self._refuse_other_kinds()
-        if self.encoding is None:
-            raise InvalidInput(f"{self.name} is not text; export the data as CSV")
-        return self.encoding
 
-    def _refuse_other_kinds(self) -> None:
-        for signature, complaint in _OTHER_KINDS.items():
-            if re.match(signature, self.sample):
-                raise InvalidInput(f"{self.name} is {complaint}")
+def is_json(text: str) -> bool:
+    return bool(re.match(_AROUND_JSON.pattern + r"""(\{\s*(["'}]|\w+\s*:)|\[\s*[][{])""", text))
 
 
 def natural_order(name: str) -> tuple[list[str | int], str]:

@@ -1,1 +1,0 @@
-"""Tables, numbers and times, however users' tools wrote them."""

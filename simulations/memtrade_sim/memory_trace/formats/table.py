@@ -1,0 +1,139 @@
+"""Any table with a row for each sample or metric, or a column for each machine, as Grafana's."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from memtrade_broker.files.cells import Floats, distinct
+from memtrade_broker.files.sources import WrongKind
+from memtrade_broker.files.table import Table
+from memtrade_protocol.errors import InvalidInput
+from memtrade_sim.memory_trace.formats.file import File
+from memtrade_sim.memory_trace.formats.layout import SECONDS_BY_UNIT, Layout, find_layout
+from memtrade_sim.memory_trace.formats.series import identify, labels_of, no_memory
+from memtrade_sim.memory_trace.measures import BYTES_BY_UNIT, Measure, measure_of, parse_unit
+from memtrade_sim.memory_trace.readings import Readings, groups
+
+TABLE = "Table"
+_REMARK = r".*(stat|note|comment|remark|unit|day|date|time).*|result|table"
+
+
+def read_table(file: File, into: Readings) -> str:
+    layout = find_layout(file.table, into)
+    add_parts(file.table, layout, file.table.parts([layout.machine, layout.metric]), file, into)
+    if file.table.matching("memory capacity provisioned kb"):
+        return "Grid Workloads Archive"
+    return "Grafana" if re.search("-data(-|.csv)", file.name) else TABLE
+
+
+def add_parts(
+    table: Table, layout: Layout, parts: Iterable[pd.DataFrame], file: File, into: Readings
+) -> None:
+    if not table.sample:
+        raise WrongKind(f"{table.name} has no rows of data; check the export")
+    may_be_machines = layout.machine is None and bool(layout.times)
+    is_found, counts = False, Counter[object]()
+    for part in parts:
+        # By a name for flags: each series' label, column and rows.
+        series: dict[str, tuple[str, int, Any]] = {
+            str(at + 1): (table.header[at], at, slice(None)) for at in layout.values
+        }
+        if layout.metric is not None:
+            series = {it: (it, layout.values[0], rows) for it, rows in groups(part[layout.metric])}
+        labels = {key: labels_of(it[0]) for key, it in series.items()}
+        found = identify(labels, table.name, into, may_be_machines=may_be_machines)
+        seconds = seconds_of(table, part, layout.times, into) if layout.times and found else None
+        for key, (machine, measure) in found.items():
+            label, at, rows = series[key]
+            if (
+                table.matching("mount.*|file ?system|fs ?type|volume|drive")
+                and measure.rank[0] == 1
+            ):
+                continue  # Beside such a column, a bare "used" is of a disk.
+            if layout.metric is None and label and table.header.count(label) > 1:
+                raise InvalidInput(f"{table.name} has two columns named {label!r}; rename one")
+            names = (
+                machine or file.machine
+                if layout.machine is None
+                else part[layout.machine].iloc[rows]
+            )
+            cells = part[at].iloc[rows]
+            its_seconds = (
+                _in_order(names, len(cells), measure, counts, into)
+                if seconds is None
+                else seconds[rows]
+            )
+            if not (is_found or machine or "machine" in into.options.columns):
+                _refuse_hidden_machines(table, layout, part.iloc[rows].assign(time=its_seconds))
+            if machine and layout.machine is None:  # A cell is left empty while its machine is off.
+                cells, its_seconds = cells[cells.notna()], its_seconds[cells.notna()]
+            into.add(names, its_seconds, dict([sizes_of(table, cells, measure)]))
+            is_found = True
+    into.drop("with too many cells", table.overlong_rows)
+    if not is_found:
+        header = [it or str(at + 1) for at, it in enumerate(table.header)]
+        raise no_memory(table.name, header if layout.metric is None else table.cells(layout.metric))
+
+
+def seconds_of(table: Table, part: pd.DataFrame, times: list[int], into: Readings) -> Floats:
+    if len(times) == 2:
+        return into.calendar.seconds(part[times[0]].astype(str) + " " + part[times[1]].astype(str))
+    seconds, words = into.calendar.seconds(part[times[0]]), table.header[times[0]].lower()
+    scales = (it for unit, it in SECONDS_BY_UNIT.items() if re.search(rf"(\b|_)({unit})\b", words))
+    return seconds if (seconds > 1e9).any() else seconds * next(scales, 1)
+
+
+def sizes_of(table: Table, cells: pd.Series, measure: Measure) -> tuple[Measure, Floats]:
+    """A unit in the cells comes before that of the header."""
+    values, written = table.quantities(cells)
+    if written is None:
+        return measure, values
+    codes, names = distinct(written)
+    if "%" not in names:
+        units = [parse_unit(it) if it else measure.unit for it in names]
+        scales = np.array([BYTES_BY_UNIT.get(it or "", np.nan) for it in units])
+        return measure._replace(unit="bytes"), np.where(values == 0, 0, values * scales[codes])
+    if set(names) - {"%", ""}:
+        raise InvalidInput(f"{table.name}: {measure.label!r} mixes percentages and sizes; keep one")
+    role = "used" if measure.role in ("plain", "capacity") else measure.role
+    return measure._replace(label=f"{measure.label} %", role=role, unit="percent"), values
+
+
+def _in_order(
+    names: Any, rows: int, measure: Measure, counts: Counter[object], into: Readings
+) -> Floats:
+    """Times for a table that has none. `counts` holds each series' rows in earlier parts."""
+    positions = np.zeros(rows)
+    for name, own in groups(np.full(rows, names, object)):
+        positions[own] = counts[name, measure] + np.arange(len(own))
+        counts[name, measure] += len(own)
+    return into.untimed(positions, is_noted=measure.role != "capacity")
+
+
+def _refuse_hidden_machines(table: Table, layout: Layout, rows: pd.DataFrame) -> None:
+    """A column that we do not know may tell machines apart, which must not become one."""
+    rows = rows.head(50_000).dropna(subset="time")
+    key = ["time"] if layout.machine is None else ["time", layout.machine]
+    repeats = rows.duplicated(key).sum()
+    numbered = [
+        at
+        for at in layout.values
+        if layout.machine is None
+        and rows[at].dtype.kind != "O"
+        and not measure_of(table.header[at])
+        and (rows[at] % 1 == 0).all()
+    ]
+    for at in sorted({*layout.texts, *numbered} - set(table.matching(_REMARK))):
+        explains_repeats = 3 * repeats > len(rows) and not rows.duplicated([*key, at]).any()
+        if explains_repeats or (
+            layout.machine is None and at in layout.texts and rows[at].nunique() > 1
+        ):
+            raise InvalidInput(
+                f"{table.name} may hold several machines, told apart by "
+                f"{table.header[at] or at + 1!r}; name their column with --column machine=NAME, "
+                "or pass --column machine=none if there is only one"
+            )
