@@ -31,7 +31,9 @@ def measure() -> list[Figure]:
     peak_mib, peer_mib = (max(it[at][1] for it in rounds) for at in (0, 1))
     return [
         Figure("10 million rows: seconds", seconds, "with Python's start", at_most=20),
-        Figure("10 million rows: time over pandas'", seconds / peer_seconds, f"{peer_seconds:.3g} s"),
+        Figure(
+            "10 million rows: time over pandas'", seconds / peer_seconds, f"{peer_seconds:.3g} s"
+        ),
         Figure("10 million rows: peak MiB", peak_mib, f"pandas: {peer_mib:.0f}", at_most=2048),
     ]
 

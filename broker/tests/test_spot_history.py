@@ -97,6 +97,10 @@ def test_a_compressed_file_inside_an_archive(tmp_path, form):
         read_spot_history(archive)
 
 
+def test_a_day_may_be_a_spreadsheets_number(read):
+    assert read("date,type,price\n45432,r5.large,0.032").times_seconds == [START - 6 * 3600]
+
+
 def test_selecting(read):
     assert read(FORMS["csv"], zone="US-EAST-1A").at(START + DAY) == 4_000_000
     assert read(FORMS["text with ids"], zone="use1-az1").records == 3

@@ -39,13 +39,16 @@ def test_the_figures_follow_from_the_offers_and_names_stay_text(trace, tmp_path)
     assert figures["yield"] == pytest.approx(kept / sum(actual))
     assert figures["revoked"] == pytest.approx(1 - kept / sum(offered), abs=1e-8)
     assert figures["notes"][-1].endswith("warm-up and a lease: 1")
+    assert figures["plan"] == {"producers": [NAME]}
     assert "=1+1&lt;b&gt;" in report.read_text()
 
 
-def test_a_short_trace_names_the_warm_up(trace):
+def test_a_short_trace_is_described_and_then_names_the_warm_up(trace):
     done = run(trace, "--days", "2")
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert "two-day warm-up" in done.stderr
+    assert done.stdout.startswith("Table: 2 machines with 200 GiB over 2d\nColumns: 'used_gib' is")
+    assert "2023-11-14 22:15" in done.stdout
 
 
 def test_the_trace_is_not_overwritten(trace):

@@ -129,7 +129,7 @@ def test_a_table_without_a_key_header_needs_the_column_named(read, table, key_co
         pytest.param(lzma.compress(binary(range(99_999)))[:-99], "cut short", id="cut xz"),
         pytest.param(b"\x1f\x8b\x08" + bytes(range(99)), "damaged", id="bad gzip"),
         pytest.param(b"\xd0\xcf\x11\xe0" + bytes(60), "save it as CSV", id="spreadsheet"),
-        pytest.param("k" * 100_000, "line 1 is too long", id="one endless line"),
+        pytest.param("k" * 100_000, "a line too long", id="one endless line"),
     ],
 )
 def test_a_faulty_trace_is_refused_with_its_cause(read, content, complaint):

@@ -6,8 +6,11 @@ from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.units import GIB
 from memtrade_sim.market import Fleet, Rules, Split, replay, split_fleet
 from memtrade_sim.market.exchange import Exchange
+from memtrade_sim.market.plan import make_plan
 from memtrade_sim.memory_trace import Machine, MemoryTrace, generated_memory_trace
+from memtrade_sim.spot import choose_spot
 from tests.support.commands import Shell
+from tests.support.ec2 import fake_ec2
 
 SPOT = 4_800_000
 RULES = Rules(600, SpotHistory([0], [SPOT], 0))
@@ -55,6 +58,37 @@ def test_the_command_prices_a_fleet_export_by_the_chosen_spot_history(tmp_path):
     # 8 GiB for the two hours of trading, at $0.002 a GiB-hour.
     assert (market["avoided_bytes"], market["owning_nanousd"]) == (8 * GIB, 32_000_000)
     assert "last price holds" in found["notes"][-1]
+    assert [it["name"] for it in found["read"]["machines"]] == ["busy", "idle"]
+    assert (list(found["plan"]["producers"]), found["plan"]["consumers"]) == (
+        ["idle"],
+        {"busy": 8 * GIB},
+    )
+    assert found["plan"]["owning_nanousd_per_month"] == 8 * 730 * 2_000_000
+
+
+def test_the_plan_names_the_fewest_producers_and_prices_a_month_at_the_latest_price():
+    shares = np.tile([0.125, 0.5, 0.25], (4, 1))
+    sizes, used = np.full(3, 16.0 * GIB), np.full((4, 1), 0.625)
+    fleet = Fleet(sizes, shares, shares, sizes[:1], used, np.zeros(1), 0, ["a", "b", "c"], ["d"])
+    plan = make_plan(fleet, replay(fleet, RULES), 2 * SPOT)
+    assert list(plan.producers.items()) == [("b", 8 * GIB), ("c", 4 * GIB)]
+    # 10 GiB for 730 hours, at a quarter of the price in place of all of it.
+    assert plan.saving_nanousd_per_month == 10 * 730 * 2 * SPOT * 3 // 4
+
+
+def test_the_price_now_may_come_from_aws(monkeypatch):
+    with fake_ec2(monkeypatch) as ec2:
+        ec2.pages = {
+            "": ([("2024-05-20T11:00:00Z", "us-east-1a", "r5.large", "Linux/UNIX", 0.032)], "")
+        }
+        prices, _ = choose_spot(1, 0, None, "aws", zone="us-east-1a", instance_type="r5.large")
+    assert prices.at(0) == 2_000_000
+
+
+@pytest.mark.parametrize("command", [["market"], ["pricing", "--supply"]])
+def test_money_needs_true_sizes(tmp_path, command):
+    (fleet := tmp_path / "fleet.csv").write_text("time,host,mem %\n0,a,5\n0,b,90\n")
+    assert "--capacity" in Shell().complaint("sim", *command, fleet)
 
 
 def test_only_the_forecast_is_sold():

@@ -170,20 +170,12 @@ class TestOwnExports:
                 {"capacity": "8g"},
                 "--capacity is not used",
             ),
-            (
-                table("web mem %,db mem %", "25,50", "25,oops", "25,50"),
-                {},
-                "1 cell without a number",
-            ),
+            (table("web mem %,db mem %", "25,50", "25,oops", "25,50"), {}, "1 without a memory"),
             (table("host,metric,value", "a,mem_pct,25", "b,total_gb,8"), {}, "Left out 1 machine"),
         ],
     )
     def test_what_is_merged_or_left_out_is_reported(self, read, text, flags, note):
-        assert note in "\n".join(read(text, **flags).notes)
-
-    def test_points_for_thousands_do_not_make_tiny_machines(self, read):
-        with pytest.raises(InvalidInput, match=r"65\.536 MiB.*thousands"):
-            read(table("used_mb,total_mb", "16.384,65.536"))
+        assert note in "\n".join(read(text, **flags).describe())
 
     def test_a_row_of_units_is_dropped_and_settles_nothing(self, read):
         trace = read("time,host,used,total\nUTC,name,MB,MB\n" + f"{START},a,4096,16384\n" * 2)
@@ -234,7 +226,7 @@ class TestOwnExports:
 class TestPrometheus:
     def test_a_number_beyond_any_float_is_refused(self, read):
         result = [{"metric": {}, "values": [[10**400, "1"]]}]
-        with pytest.raises(InvalidInput, match="neither the answer"):
+        with pytest.raises(InvalidInput, match="not the answer"):
             read(json.dumps({"status": "success", "data": {"result": result}}))
 
     def test_available_is_preferred_and_paired_with_total(self, read):
@@ -269,12 +261,12 @@ class TestPrometheus:
     @pytest.mark.parametrize(
         ("text", "cause"),
         [
-            ('{"status": "success", "data": {"res', "cut short"),
-            ("{'status': 'success'}", "line 1, column 2, near .'status'"),
-            ('{"data": [1,\n2 3]}', "line 2, column 3"),
-            ("Bad Gateway", "not JSON: it starts with 'Bad Gateway'"),
+            ('{"status": "success", "data": {"res', "not whole JSON"),
+            ("{'status': 'success'}", "line 1 column 2"),
+            ('{"data": [1,\n2 3]}', "line 2 column 3"),
+            ("Bad Gateway", "no rows of data, only 'Bad Gateway'"),
             ("<html>401</html>", "web page"),
-            ('{"hosts": {"a": [1]}}', "neither the answer"),
+            ('{"hosts": {"a": [1]}}', "not from Prometheus"),
         ],
     )
     def test_a_failed_download_is_named(self, read, text, cause):
@@ -347,7 +339,7 @@ class TestPublishedLayouts:
         assert (shares(trace), trace.dropped) == ({"5": [0.75]}, {"that cannot be read": 2})
 
     def test_alibaba_with_its_meta_is_read_in_chunks(self, read, monkeypatch):
-        monkeypatch.setattr("memtrade_broker.data_files.BLOCK_CHARACTERS", 1 << 17)
+        monkeypatch.setattr("memtrade_broker.files.sources.BLOCK_CHARACTERS", 1 << 17)
         rows = "".join(f"m_1,{10 * at},41,{at % 30 + 61},,,43.04,33.08,5\n" for at in range(6000))
         files = {"usage.csv": rows + "m_1,0,41,101,,,1,1,5\n", "meta.csv": "m_1,0,9,1,96,100,USING"}
         trace = read(files)

@@ -63,23 +63,27 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
+def aws_on_loopback(monkeypatch, url):
+    """Also hides the developer's own AWS settings, so that nothing can reach an account."""
+    for name in list(os.environ):
+        if name.startswith("AWS_") or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    settings = {
+        "AWS_ACCESS_KEY_ID": "dummy",
+        "AWS_SECRET_ACCESS_KEY": "dummy",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "AWS_ENDPOINT_URL": url,
+    }
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+
+
 @contextmanager
 def fake_ec2(monkeypatch):
-    """Also hides the developer's own AWS settings, so that nothing can reach an account."""
     with FakeEc2() as server:
-        for name in list(os.environ):
-            if name.startswith("AWS_") or name.lower().endswith("_proxy"):
-                monkeypatch.delenv(name)
-        settings = {
-            "AWS_ACCESS_KEY_ID": "dummy",
-            "AWS_SECRET_ACCESS_KEY": "dummy",
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "AWS_CONFIG_FILE": os.devnull,
-            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.server_port}",
-        }
-        for name, value in settings.items():
-            monkeypatch.setenv(name, value)
+        aws_on_loopback(monkeypatch, f"http://127.0.0.1:{server.server_port}")
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server

@@ -1,6 +1,7 @@
 """A small valid file of each kind that users give us, and the reader that takes it."""
 
 import json
+from functools import partial
 from itertools import islice
 
 from memtrade_broker.pricing.spot.catalog import read_instance_sizes
@@ -8,9 +9,10 @@ from memtrade_broker.pricing.spot.reading import read_spot_history
 from memtrade_broker.settings import BrokerSettings
 from memtrade_producer.settings import ProducerSettings
 from memtrade_sim.key_trace import open_key_trace
-from memtrade_sim.memory_trace import read_memory_trace
+from memtrade_sim.memory_trace import TraceOptions, read_memory_trace
 from memtrade_sim.miss_curves import read_miss_curves
 from memtrade_sim.miss_curves.statistics import read_statistics
+from tests.support.fleet_exports import EXPORTS
 
 START_SECONDS = 1_741_867_200
 STEPS = range(6)
@@ -95,6 +97,11 @@ MEMORY_TRACES = {
     ),
     "vm_1_1": rows("", lambda n: f"5.5 3{n}.25"),
 }
+TOOLS = {
+    name: EXPORTS[name]
+    for name in ["sar.txt", "sadf.csv", "sadf.json", "free-m.txt", "vmstat.txt", "kubectl.txt",
+                 "influx.csv", "perfmon.csv", "netdata.json", "cloudwatch.json"]
+}  # fmt: skip
 KEY_TRACES = {
     "keys.txt": rows("", lambda n: f"user:{n % 4}"),
     "requests.csv": rows("time,key,op_count\n", lambda n: f"{date(n)},user:{n % 4},{n + 1}"),
@@ -139,6 +146,7 @@ SAMPLES = {
     name: (reader, text)
     for reader, texts in [
         (read_memory_trace, MEMORY_TRACES),
+        (partial(read_memory_trace, options=TraceOptions(capacity_bytes=32 << 30)), TOOLS),
         (read_keys, KEY_TRACES),
         (read_miss_curves, CURVES),
         (read_statistics, {"statistics.csv": STATISTICS}),

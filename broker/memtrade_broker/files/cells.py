@@ -76,19 +76,23 @@ class Calendar:
 
     day_first: bool | None = None
     _dates: set[tuple[int, int, int]] = field(default_factory=set)
-    _times: int = 0
+    # How many distinct times have such dates.
+    samples: int = 0
     # An example of the dates that were read in each order.
     orders_used: dict[bool, str] = field(default_factory=dict)
 
-    def seconds(self, cells: Any) -> Floats:
-        """Unix seconds, and NaN for a cell that is no time. A time without a zone is UTC."""
+    def seconds(self, cells: Any, *, is_date: bool = False) -> Floats:
+        """Unix seconds, and NaN for a cell that is no time. A time without a zone is UTC.
+
+        `is_date` says that a whole number is no time from a start, but may be a spreadsheet's day.
+        """
         if pd.api.types.is_numeric_dtype(cells):
-            return _from_numbers(np.asarray(cells, float))
+            return _from_numbers(np.asarray(cells, float), is_date)
         codes, texts = distinct(cells)
         if 2 * sum(bool(split_quantity(it)[0]) for it in texts[:50]) >= len(texts[:50]) and not any(
             map(_YEAR_LAST.match, texts[:50])
         ):
-            return _from_numbers(quantities(texts, "a time", ".")[0])[codes]
+            return _from_numbers(quantities(texts, "a time", ".")[0], is_date)[codes]
         seconds = _parse(texts, "ISO8601")
         rest = np.flatnonzero(np.isnan(seconds))
         seconds[rest] = _parse(self._respelled([texts[at] for at in rest]), "mixed")
@@ -104,7 +108,7 @@ class Calendar:
         # Samples taken round the clock run on from day to day, not from month to month.
         runs_on = [np.ptp(year * 372 + month * 31 + day) < 3 * len(year)
                    for day, month in ((first, second), (second, first))]  # fmt: skip
-        if self._times > len(year) and runs_on[0] != runs_on[1]:
+        if self.samples > len(year) and runs_on[0] != runs_on[1]:
             return bool(runs_on[0])
         return False if (first == second).all() else None
 
@@ -114,7 +118,7 @@ class Calendar:
         if found and self.day_first is None and found[0][2] == ".":
             self.day_first = True  # Nobody puts the month first with points.
         self._dates |= {(int(it[1]), int(it[3]), int(it[4]) % 100) for it in found}
-        self._times += len(found)
+        self.samples += len(found)
         day_first = bool(self.order())
         if found:
             self.orders_used[day_first] = found[0][0]
@@ -141,12 +145,13 @@ def _parse(texts: list[str], spelling: str) -> Floats:
     return np.where(seconds >= 0, seconds, np.nan)  # A date without a year is in the year 1.
 
 
-def _from_numbers(numbers: Floats) -> Floats:
+def _from_numbers(numbers: Floats, is_date: bool) -> Floats:
     """Unix time in any unit, time from a start, 20250313120000, or a spreadsheet's days."""
     known = numbers[np.isfinite(numbers)]
     typical = np.sort(known)[len(known) // 2] if len(known) else 0
     if re.fullmatch(r"20\d\d[01]\d[0-3]\d(\d{4}|\d{6})?", f"{typical:.0f}") and known.min() > 2e7:
         return _parse([f"{it:.0f}".ljust(14, "0") for it in numbers], "%Y%m%d%H%M%S")
-    if (known % 1).any() and 36_526 <= known.min() <= known.max() <= 55_000:  # 2000 to 2050.
+    has_days = len(known) and (is_date or (known % 1).any())
+    if has_days and 36_526 <= known.min() <= known.max() <= 55_000:  # 2000 to 2050.
         return np.round((numbers - _SPREADSHEET_DAY_OF_1970) * 86_400)
     return numbers / next((1000**it for it in range(3) if typical < 1e11 * 1000**it), 10**9)

@@ -1,6 +1,7 @@
 """What the readers of all formats gather: for each machine, the samples of each measure."""
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -57,12 +58,13 @@ class Readings:
             [(machines, slice(None))] if isinstance(machines, str) else groups(machines)
         ):
             its_seconds = seconds[rows]
-            if not name or SUMMARY.fullmatch(name):
-                self.drop(
-                    f"of the summary {name!r}" if name else "without a machine", len(its_seconds)
-                )
+            if not name:
+                self.drop("without a machine", len(its_seconds))
+            elif SUMMARY.fullmatch(name):
+                self.note(f"Left out {name!r}, which is no machine")
             elif len(its_seconds):
-                name = self._spellings.setdefault(name.casefold(), name)
+                spelling = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+                name = self._spellings.setdefault(spelling, name)
                 for measure, values in columns.items():
                     pieces = self.series.setdefault(name, defaultdict(list))[measure]
                     pieces.append((its_seconds, np.asarray(values, float)[rows]))

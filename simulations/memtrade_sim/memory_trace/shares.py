@@ -86,7 +86,9 @@ def memory_unit(label: str, peak: float, capacity_bytes: float, may_be_share: bo
 def _choose(series: list[Series], readings: Readings) -> tuple[list[Series], Series | None]:
     """A machine's best measure of use, or several if they cover different times; and its size."""
     roles = ["capacity"] if readings.options.capacity_bytes else ["capacity", "scale"]
-    sizes = [it for it in series if it.measure.role in roles and (it.values > 0).any()]
+    sizes = [
+        it for it in series if it.measure.role in roles and 0 < np.fmax.reduce(it.values) < np.inf
+    ]
     uses = [it for it in series if it.measure.role not in ("capacity", "scale")]
     for it in [] if sizes or len(uses) < 2 else list(uses):
         if it.measure.role == "plain" and len(np.unique(it.values)) <= 1 + len(it.values) // 100:
@@ -169,7 +171,10 @@ def _capacity_at(name: str, size: Series, memory: Series) -> Floats:
 def _units(group: Group, readings: Readings) -> tuple[str, str]:
     """Of the memory and of the capacity, settled once for all machines with the same measures."""
     options, (_, (measure, _, _), size) = readings.options, group[0]
-    label, peak = repr(measure.label), _quantile([it.values for _, it, _ in group], 0.99)
+    label, peak = (
+        repr(measure.label),
+        _quantile([it.values[np.isfinite(it.seconds)] for _, it, _ in group], 0.99),
+    )
     unit = parse_unit(options.unit) if options.unit else measure.unit
     size_unit, capacity = "bytes", float(options.capacity_bytes or 0)
     if size:

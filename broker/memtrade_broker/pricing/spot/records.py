@@ -57,7 +57,7 @@ def records_from_text(text: str, name: str, day_first: bool | None) -> list[Spot
             cells["type"] = [PER_GIB] * len(part)
         # Among rows that say what they price, one that does not could be for anything.
         needs_type, needs_product = any(cells["type"]), any(cells["product"])
-        times = calendar.seconds([it.upper() for it in cells.pop("time")]).tolist()
+        times = calendar.seconds([it.upper() for it in cells.pop("time")], is_date=True).tolist()
         cells["price"] = table.numbers(part[columns["price"]]).tolist()
         for seconds, zone_id, zone, kind, product, usd in zip(times, *cells.values(), strict=True):
             unnamed = (needs_type and not kind) or (needs_product and not product)

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from itertools import chain
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,7 @@ from memtrade_sim.memory_trace.readings import FLAGGED, Readings
 from memtrade_sim.memory_trace.shares import capacity_unit
 
 _INFLUX_2 = r"^.*(?<!\w)_(?:measurement|field)\b.*"
-_INFLUX_1 = r'^"?name"?\W+(?:tags\W+time\b.*|time\b.*(?=\n"?(?:mem|swap|disk|cpu)"?[,;\t]))'
+_INFLUX_1 = r"^(?=.*\bname\b)(?=.*\btime\b)(?:.*\btags\b.*|.*(?=\n(?:.*,)?(?:mem|swap|cpu)(?:,|$)))"
 _INFLUX_HEADER = re.compile(f"({_INFLUX_2}|{_INFLUX_1})", re.IGNORECASE | re.MULTILINE)
 _MEMORY_MEASUREMENTS = "(?i) *(win_)?mem(ory)? *|prometheus|node_memory.*"
 _RAM = ("free", "used", "cached", "buffers")
@@ -49,9 +50,13 @@ def read_influx(file: File, into: Readings) -> str | None:
 
 def _add_measurement(table: Table, file: File, into: Readings) -> None:
     kinds, tags = table.matching("measurement") or table.matching("name"), table.matching("tags")
+    if not table.matching("measurement|field") and not {"mem", "swap", "cpu"} & {
+        *chain(*map(table.cells, kinds))
+    }:
+        kinds = []  # Another tool's table, in which these may be the machines' names.
     ignored = [*kinds, *table.matching("start|stop")]
     layout = find_layout(table, into, ignored)
-    if tags and table.cells(tags[0]):
+    if tags and layout.machine is None and table.cells(tags[0]):
         layout = layout._replace(machine=tags[0])
 
     def select(part: pd.DataFrame) -> pd.DataFrame:

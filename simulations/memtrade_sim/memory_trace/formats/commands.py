@@ -18,7 +18,7 @@ from memtrade_sim.memory_trace.shares import capacity_unit, memory_unit
 # Each of these may stand on a line of its own, or before a row, as `ts` and `pdsh` write them.
 _TIME = re.compile(r"[\s#=*\[-]*(.*\d\d:\d\d.*?|1\d{9}(?:\.\d+)?)[\s:=*\],-]*")
 _HOST = re.compile(r"(?i)[\s#=>*\[-]*([a-z][\w.-]*\w)(?: \|.*|[\s:=<*\]-]*)")
-_FREE = re.compile(r"(?m)(?<!\S)[^\W\d]+ ?:((?:[ \t]+\d[\d.,]*(?:[KMGT]i?|B)?){6,7})[ \t]*$")
+_FREE = re.compile(r"(?im)(?<!\S)[^\W\d]+ ?:((?:[ \t]*\d[\d.,]*+(?:[KMGT]i?|B)?){6,7})[ \t]*$")
 _KUBECTL = re.compile(
     r"(?<!\S)((?:(?!\d+\s)[a-z0-9][\w.-]*[ \t]+){1,3})\d+m\s+(?:\d+%\s+)?(\d+)Mi(?:[ \t]+(\d+)%)?"
 )

@@ -18,14 +18,14 @@ class File:
         rest = source.blocks()
         self._first = next(rest, "")
         self.blocks, self._rest = chain([self._first], rest), rest
-        self.head = self._first[: 1 << 16]
+        self.head = self._first[: 1 << 16].replace("\xa0", " ")
         self.is_json = is_json(self.head)
         if re.match(r"(?i)\s*<(!doctype|html|\?xml)", self.head):
             raise WrongKind(f"{self.name} is a web page or XML; export the data as CSV or JSON")
 
     @cached_property
     def text(self) -> str:
-        return "".join(self.blocks)
+        return "".join(self.blocks).replace("\xa0", " ")
 
     @cached_property
     def documents(self) -> list[Any]:

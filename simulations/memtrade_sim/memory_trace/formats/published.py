@@ -55,7 +55,7 @@ def read_headerless(file: File, into: Readings) -> str | None:
     if "machine_events" in file.name and width == 6:
         for rows in _parts(table, into, machine=1, time=0, memory=5):
             _add_sizes(rows, into)
-    elif width in (19, 20) and re.search(r"task_usage|part-\d+-of-\d+", file.name):
+    elif width in (19, 20, 21) and re.search(r"task_usage|part-\d+-of-\d+", file.name):
         for rows in _parts(table, into, machine=4, time=0, end=1, memory=6):
             _add_tasks(rows, into)
     else:

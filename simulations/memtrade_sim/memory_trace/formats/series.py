@@ -57,8 +57,7 @@ def identify(
             ):
                 found[key] = machine_of(series[key], into), measure
             elif key in legends and SUMMARY.fullmatch(name):
-                into.note(f"Left out the series {name!r}, which is no machine")
-                found.pop(key, None)
+                found[key] = name, measure  # Left out when it is added, with a note.
             elif key in legends and key not in found:
                 machine, unit = re.split(
                     r"$| ?[(\[](?=(?:%|[KMGT]i?B|bytes)[)\]]$)", name, maxsplit=1

@@ -1,6 +1,5 @@
 """sysstat's report of memory, from `sar -r` or `sadf`, in any locale and among other reports."""
 
-import csv
 import re
 from typing import Any
 
@@ -55,17 +54,22 @@ def read_sar(file: File, into: Readings) -> str | None:
                     )
     frame = _frame(rows, file)
     into.is_month_usually_first = True
+    into.calendar.samples += len(frame)
     _add(frame, into.calendar.seconds(frame["date"]) + frame["clock"].to_numpy(), into)
     return "sar"
 
 
 def read_sadf(file: File, into: Readings) -> str | None:
     """`sadf -d` has a header for each report. Plain `sadf` has one value in each row."""
-    if header := re.search(r'(?im)^"?# ?hostname"?([;,\t]) ?"?interval', file.head):
+    if re.search(r'(?im)^"?# ?hostname\W+interval', file.head):
         rows, names = [], list[str]()
-        for cells in csv.reader(file.text.split("\n"), delimiter=header[1], skipinitialspace=True):
-            if cells and re.match("(?i)# ?hostname", cells[0]):
-                names = ["host", *(it.strip().lower() for it in cells[1:])]
+        for line in file.text.split("\n"):
+            cells = [
+                it.strip(' "')
+                for it in re.split("[;\t]" if re.search("[;\t]", line) else ",", line)
+            ]
+            if re.match("(?i)# ?hostname", cells[0]):
+                names = ["host", *(it.lower() for it in cells[1:])]
             elif "kbmemfree" in names and len(cells) == len(names) and any(cells[4:]):
                 rows.append(dict(zip(names, cells, strict=True)))
     elif re.search(r"\t-\tkbmemfree\t", file.head):

@@ -34,10 +34,14 @@ def add_parts(
     table: Table, layout: Layout, parts: Iterable[pd.DataFrame], file: File, into: Readings
 ) -> None:
     if not table.sample:
-        raise WrongKind(f"{table.name} has no rows of data; check the export")
+        only = f", only {file.head.strip()[:40]!r}" * bool(file.head.strip())
+        raise WrongKind(f"{table.name} has no rows of data{only}; check the export")
     may_be_machines = layout.machine is None and bool(layout.times)
     is_found, counts = False, Counter[object]()
     for part in parts:
+        if layout.machine is not None and (unnamed := part[layout.machine].isna()).any():
+            into.drop("without a machine", unnamed.sum())
+            part = part[~unnamed]
         # By a name for flags: each series' label, column and rows.
         series: dict[str, tuple[str, int, Any]] = {
             str(at + 1): (table.header[at], at, slice(None)) for at in layout.values
@@ -80,9 +84,13 @@ def add_parts(
 
 
 def seconds_of(table: Table, part: pd.DataFrame, times: list[int], into: Readings) -> Floats:
+    cells, words = part[times[0]], table.header[times[0]].lower()
+    if len(times) == 2 and cells.dtype.kind in "fi":
+        clock = into.calendar.seconds("1970-01-01 " + part[times[1]].astype(str))
+        return into.calendar.seconds(cells, is_date=True) + clock
     if len(times) == 2:
-        return into.calendar.seconds(part[times[0]].astype(str) + " " + part[times[1]].astype(str))
-    seconds, words = into.calendar.seconds(part[times[0]]), table.header[times[0]].lower()
+        return into.calendar.seconds(cells.astype(str) + " " + part[times[1]].astype(str))
+    seconds = into.calendar.seconds(cells, is_date="date" in words)
     scales = (it for unit, it in SECONDS_BY_UNIT.items() if re.search(rf"(\b|_)({unit})\b", words))
     return seconds if (seconds > 1e9).any() else seconds * next(scales, 1)
 

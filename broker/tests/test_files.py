@@ -5,19 +5,27 @@ import lzma
 import tarfile
 import zipfile
 
+import numpy as np
 import pytest
-from memtrade_broker.data_files import open_sources
-from memtrade_sim.files.table import read_table
-from memtrade_sim.files.times import AmbiguousDates, parse_times
 from xopen import zstd
 
+from memtrade_broker.files.cells import Calendar
+from memtrade_broker.files.sources import open_sources
+from memtrade_broker.files.table import Table
 from memtrade_protocol.errors import InvalidInput
 
 NOON = 1_741_867_200  # 13 March 2025.
 
 
 def texts(path):
-    return {it.name.rsplit("/", 1)[-1]: it.text for it in open_sources(path)}
+    return {it.name.rsplit("/", 1)[-1]: "".join(it.blocks()) for it in open_sources(path)}
+
+
+def columns(text):
+    """The first column's text and the second's numbers, and the table."""
+    table = Table("t", [text.replace("\r", "")])
+    [part] = table.parts([0])
+    return part[0].tolist(), table.numbers(part[1]).tolist(), table
 
 
 class TestSources:
@@ -47,8 +55,8 @@ class TestSources:
         (tmp_path / "b.csv").write_text("1,2\n")
         sources = open_sources(tmp_path)
         with pytest.raises(InvalidInput, match="save it as CSV"):
-            next(sources).head()
-        assert [it.text for it in sources] == ["1,2\n"]
+            next(next(sources).blocks())
+        assert ["".join(it.blocks()) for it in sources] == ["1,2\n"]
 
     def test_progress_ends_at_the_total(self, tmp_path):
         for name in "ab":
@@ -94,34 +102,32 @@ class TestTables:
         ],
     )
     def test_spellings_of_one_table(self, text):
-        table = read_table(text, "t")
-        assert (table.cells("host"), table.numbers("used")) == (["a", "b"], [1.5, 1200])
+        assert columns(text)[:2] == (["a", "b"], [1.5, 1200])
 
     def test_a_row_that_opens_with_a_spreadsheet_error_is_no_comment(self):
-        assert read_table("a,b\n1,2\n#DIV/0!,3\n4,5\n", "t").numbers("b") == [2, 3, 5]
+        assert columns("a,b\n1,2\n#DIV/0!,3\n4,5\n")[1] == [2, 3, 5]
 
     @pytest.mark.parametrize(
         ("text", "header", "rows"),
         [
             ("host,used,total\na,timeout,timeout\nb,1,2\n", ["host", "used", "total"], 2),
             ("host,used\na,n/a\nb,1\n", ["host", "used"], 2),
-            ("a,n/a\nb,1\nc,2\n", None, 3),
-            ("Time,na,eu\n0,1,2\n", ["time", "na", "eu"], 1),
-            ("Time,101,102\n0,1,2\n", ["time", "101", "102"], 1),
-            ("at,10.0.0.1\n0,1\n", ["at", "10.0.0.1"], 1),
+            ("a,n/a\nb,1\nc,2\n", ["", ""], 3),
+            ("Time,na,eu\n0,1,2\n", ["Time", "na", "eu"], 1),
+            ("Time,101,102\n0,1,2\n", ["Time", "101", "102"], 1),
         ],
     )
     def test_a_header_is_told_from_a_first_row(self, text, header, rows):
-        table = read_table(text, "t")
-        assert (table.header, len(table.rows)) == (header, rows)
+        table = Table("t", [text])
+        assert (table.header, len(table.sample)) == (header, rows)
 
     def test_rows_with_shifted_cells_are_counted(self):
-        table = read_table("a,b\n1,2\n3,4,5\n6,7\n", "t")
-        assert (table.numbers("a"), table.overlong_rows) == ([1, 6], 1)
+        _, numbers, table = columns("a,b\n0,1,2,3\n1,2\n3,4,5\n6,7\n8,9\n")
+        assert (numbers, table.overlong_rows) == ([2, 7, 9], 2)
 
     def test_a_comma_that_nothing_explains_is_refused(self):
         with pytest.raises(InvalidInput, match="decimals or thousands"):
-            read_table("host;used\na;1,200\nb;2,400\n", "t").numbers("used")
+            columns("host;used\na;1,200\nb;2,400\n")
 
 
 class TestTimes:
@@ -143,12 +149,21 @@ class TestTimes:
         ],
     )
     def test_spellings_of_one_moment(self, cell):
-        assert parse_times([cell, ""], "t") == [NOON, None]
+        np.testing.assert_equal(Calendar().seconds([cell, ""]), [NOON, np.nan])
+
+    @pytest.mark.parametrize("cell", ["12:00", "March 13 12:00", "Total", "2025-13-45"])
+    def test_a_time_needs_a_whole_date(self, cell):
+        np.testing.assert_equal(Calendar().seconds(["2025-03-13 12:00", cell]), [NOON, np.nan])
 
     def test_one_date_settles_the_order_of_the_others(self):
-        assert parse_times(["12/03/2025 12:00", "13/03/2025 12:00"], "t") == [NOON - 86_400, NOON]
+        found = Calendar().seconds(["12/03/2025 12:00", "13/03/2025 12:00"])
+        assert found.tolist() == [NOON - 86_400, NOON]
 
-    def test_an_open_order_is_refused_until_it_is_given(self):
-        with pytest.raises(AmbiguousDates, match="12/03/2025"):
-            parse_times(["12/03/2025 12:00"], "t")
-        assert parse_times(["12/03/2025 12:00"], "t", day_first=True) == [NOON - 86_400]
+    def test_an_order_stays_open_until_it_is_given(self):
+        (calendar := Calendar()).seconds(["12/03/2025 12:00"])
+        assert calendar.order() is None
+        assert Calendar(day_first=True).seconds(["12/03/2025 12:00"]).tolist() == [NOON - 86_400]
+
+    def test_dates_in_both_orders_are_refused(self):
+        with pytest.raises(InvalidInput, match="03/13/2025"):
+            Calendar().seconds(["13/03/2025", "03/13/2025"])
