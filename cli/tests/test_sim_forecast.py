@@ -47,7 +47,8 @@ def test_a_short_trace_is_described_and_then_names_the_warm_up(trace):
     done = run(trace, "--days", "2")
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert "two-day warm-up" in done.stderr
-    assert done.stdout.startswith("Table: 2 machines with 200 GiB over 2d\nColumns: 'used_gib' is")
+    assert done.stdout.startswith("Table: 2 machines with 200 GiB over 2d\n")
+    assert "'time' is the time; 'machine' is the machine; 'used_gib' is used" in done.stdout
     assert "2023-11-14 22:15" in done.stdout
 
 

@@ -127,7 +127,9 @@ def _table_keys(table: Table, at: int, dropped: Counter[str]) -> Iterator[str]:
     counted = table.matching("op ?count")
     for part in table.parts([at]):
         codes, keys = distinct(part[at])
-        counts = table.numbers(part[counted[0]].fillna(1)) if counted else np.ones(len(part))
+        counts = np.ones(len(part))
+        for cells in (part[it] for it in counted[:1]):
+            counts = np.where(cells.isna(), 1, table.numbers(cells))
         for code, count in zip(codes.tolist(), counts.tolist(), strict=True):
             if not keys[code]:
                 dropped[f"without a key in column {at + 1}"] += 1

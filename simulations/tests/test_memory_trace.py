@@ -84,7 +84,7 @@ class TestOwnExports:
             ("memory", "25", "50", {"capacity": "16GiB"}),
             ("memory", "4096", "8192", {"capacity": "16GiB"}),
             ("memory", "4", "8", {"capacity": "16GiB", "unit": "gb"}),
-            ("free_ratio,swap_used", "0.75,1", "0.5,1", {"capacity": "16g"}),
+            ("mem_free_ratio,swap_used", "0.75,1", "0.5,1", {"capacity": "16g"}),
             ("mem_avg_pct,mem_max_pct,disk_used", "1,25,9", "1,50,9", {"capacity": "16g"}),
             ("frei_gb,gesamt", "12,16", "8,16", {"column": ["free=Frei_GB", "capacity=4"]}),
         ],

@@ -123,6 +123,11 @@ def table(header, cells):
         (table("gpu_mem_used_pct", "12.5"), "a.csv", "--column used="),
         (table("heap memory used %,gpu memory used %", "1,2"), "a.csv", "--column used="),
         (table("mount,used_gb,total_gb", "/,1,2"), "a.csv", "--column used="),
+        (table("host,usage_percent", "a,25"), "a.csv", "--column used="),
+        (table("used_gb,total_gb", "1,2"), "disk.csv", "--column used="),
+        (table("mem %", "0.25"), "a.csv", "--unit fraction"),
+        (table("mem_used,mem_total_gb", "20000000,16"), "a.csv", "under 1%"),
+        ("time,mem %\n1.74187E+09,25\n", "a.csv", "few digits"),
         (table("mem %,mem %", "1,2"), "a.csv", "two columns"),
         (table("rack,mem %", "a,1") + "2025-03-14 01:00,b,1\n", "a.csv", "told apart by 'rack'"),
         (table("host,pod,mem %", "a,x,1") + table("host,pod,mem %", "a,y,2"), "a.csv", "by 'pod'"),
@@ -151,6 +156,16 @@ def table(header, cells):
 def test_what_could_be_misread_is_refused_with_its_cause(read, text, name, cause):
     with pytest.raises(InvalidInput, match=cause):
         read(text, name)
+
+
+def test_summaries_are_no_machines(read):
+    text = table("web-1,Cluster average,p95,requests,Total", "25,1,1,1,1")
+    assert found(read(text, "Memory usage.csv")) == {"web-1": (None, [0.75] * 3)}
+
+
+def test_a_legend_may_name_a_machine_and_a_measure(read):
+    text = table("web-1 used,web-1 free,web-1 total", "4 GiB,1 GiB,16 GiB")
+    assert found(read(text, "Memory usage.csv")) == {"web-1": (16, [0.75] * 3)}
 
 
 def test_flags_settle_what_was_refused(read):

@@ -29,7 +29,8 @@ def cloudwatch(serve):
         def put(metric, values, **dimensions):
             named = [{"Name": name, "Value": value} for name, value in dimensions.items()]
             client.put_metric_data(Namespace="CWAgent", MetricData=[
-                {"MetricName": metric, "Dimensions": named, "Value": value, "Timestamp": START + 300 * step + 60 * at}
+                {"MetricName": metric, "Dimensions": named, "Value": value,
+                 "Timestamp": START + 300 * step + 60 * at}
                 for step in range(STEPS) for at, value in enumerate(values(step))
             ])  # fmt: skip
 
@@ -80,7 +81,8 @@ def test_one_command_goes_from_the_region_to_a_plan(cloudwatch):
 def test_a_saved_answer_is_read_as_a_file(cloudwatch, tmp_path):
     answer = cloudwatch.get_metric_statistics(
         Namespace="CWAgent", MetricName="mem_used_percent", Statistics=["Maximum"], Period=300,
-        Dimensions=[{"Name": "InstanceId", "Value": "i-busy"}], StartTime=START, EndTime=time.time(),
+        Dimensions=[{"Name": "InstanceId", "Value": "i-busy"}],
+        StartTime=START, EndTime=time.time(),
     )  # fmt: skip
     (tmp_path / "i-busy.json").write_text(json.dumps(answer, default=str))
     assert summary(read_memory_trace(tmp_path))["i-busy"][1:] == (START, STEPS, 0.15)

@@ -80,8 +80,9 @@ def server(serve, tmp_path_factory):
     ]:
         subprocess.run(command.split(), cwd=folder, check=True, timeout=120)
     address = serve(
-        TOOLS / "prometheus", "--web.listen-address=127.0.0.1:{}", f"--config.file={folder}/config.yml",
-        f"--web.config.file={folder}/web.yml", f"--storage.tsdb.path={folder}/data",
+        TOOLS / "prometheus", "--web.listen-address=127.0.0.1:{}",
+        f"--config.file={folder}/config.yml", f"--web.config.file={folder}/web.yml",
+        f"--storage.tsdb.path={folder}/data",
         # Too few for a day of the fleet, so the pages must shrink.
         "--query.max-samples=1000",
     )  # fmt: skip

@@ -93,7 +93,7 @@ class Calendar:
             map(_YEAR_LAST.match, texts[:50])
         ):
             return _from_numbers(quantities(texts, "a time", ".")[0], is_date)[codes]
-        seconds = _parse(texts, "ISO8601")
+        seconds = _parse([it.removesuffix(" UTC") for it in texts], "ISO8601")
         rest = np.flatnonzero(np.isnan(seconds))
         seconds[rest] = _parse(self._respelled([texts[at] for at in rest]), "mixed")
         return seconds[codes]

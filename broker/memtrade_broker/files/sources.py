@@ -74,7 +74,12 @@ class Source(io.RawIOBase):
         # A full sample may end within a character.
         cut = bytes(range(128, 256)) if len(self.sample) == SAMPLE_BYTES else b""
         # Small binary keys look like UTF-32 that has no byte order mark.
-        likely = ["utf_8", "cp1252", json.detect_encoding(self.sample).replace("32-", "16-")]
+        likely = [
+            "utf_8",
+            "cp1252",
+            "latin_1",
+            json.detect_encoding(self.sample).replace("32-", "16-"),
+        ]
         found = from_bytes(self.sample.rstrip(cut), cp_isolation=likely, threshold=99).best()
         controls = len(re.findall("[\x00-\x08\x0e-\x19\x1c-\x1f]", str(found)))
         return (

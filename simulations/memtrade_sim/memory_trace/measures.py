@@ -39,7 +39,12 @@ _OTHER_THING = re.compile(
     r"v?cpu[a-z]*|(gpu|numa)\d*|disk[a-z]*|net(work[a-z]*)?|swap[a-z]*|cached?|buffers?|heap|jvm"
     r"|load|commit[a-z]*|shared|slab|request[a-z]*|process[a-z]*|temp[a-z]*|pages?|price|cost"
 )
-SUMMARY = re.compile(r"(?i)avg|average|mean|median|m(ax|in)(imum)?|(grand )?totals?|sum|limits?")
+OTHER_FILE = re.compile("(?i)swap|gpu|heap|cpu|disk")
+# Nor are the series that sum others up.
+SUMMARY = re.compile(
+    r"(?i)(\w+ )?(avg|average|mean|median|m(ax|in)(imum)?|totals?|sum|all|limits?|requests?)"
+    r"([ (].*)?|p(50|75|9\d)"
+)
 
 
 class Measure(NamedTuple):
@@ -87,6 +92,8 @@ def measure_of(label: str) -> Measure | None:
     """None unless the label is about a machine's memory, and nothing else."""
     words, role, unit = words_of(label), role_in(label), unit_in(label)
     if not all(map(_WORD.fullmatch, words)) or not (role or is_about_memory(label)):
+        return None
+    if len(words[0]) == 1 and words[0] != "%":  # As in "b used": a machine, and no unit.
         return None
     if label == "machine_memory_bytes" or (role is None and _has("size|physical", words)):
         role = "capacity"

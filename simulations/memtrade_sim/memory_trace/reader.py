@@ -62,14 +62,14 @@ def read_memory_trace(
         raise InvalidInput(
             f"--column {role}={options.columns[role]} matches nothing in {path}{among}"
         )
-    samples, columns = free_shares(readings)
-    if not (machines := on_grid(samples, readings)):
+    if not (machines := on_grid(free_shares(readings), readings)):
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in readings.dropped.items())
         raise InvalidInput(
             f"{path} has no usable rows ({reasons or 'none of memory use'}); "
             "check the export, or name the columns with --column"
         )
-    return MemoryTrace(name, _shortened(machines), dict(readings.dropped), readings.notes, columns)
+    dropped, columns = dict(readings.dropped), list(readings.columns)
+    return MemoryTrace(name, _shortened(machines), dropped, readings.notes, columns)
 
 
 def _shortened(machines: list[Machine]) -> list[Machine]:

@@ -33,6 +33,8 @@ class Readings:
         self.series: dict[str, dict[Measure, list[tuple[Floats, Floats]]]] = {}
         self.dropped: Counter[str] = Counter()
         self.notes: list[str] = []
+        # A line for each column that is used, in order and once each.
+        self.columns: dict[str, None] = {}
         # The roles of --column that have matched nothing yet, and the names that they were not.
         self.unmatched = set(options.columns)
         self.labels: dict[str, None] = {}
@@ -73,7 +75,8 @@ class Readings:
         """The times of samples that are known only by their order."""
         if is_noted and self.options.interval_seconds is None:
             self.note("The samples have no times, and are taken as 5 minutes apart; see --interval")
-        return np.multiply(positions, self.options.interval_seconds or STEP_SECONDS).astype(float)
+        step_seconds = self.options.interval_seconds or STEP_SECONDS
+        return np.asarray(np.multiply(positions, step_seconds), np.float64)
 
     def drop(self, reason: str, rows: int | np.integer) -> None:
         if rows:

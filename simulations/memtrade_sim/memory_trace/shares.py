@@ -32,8 +32,8 @@ class Series(NamedTuple):
 Group = list[tuple[str, Series, Series | None]]
 
 
-def free_shares(readings: Readings) -> tuple[list[Samples], list[str]]:
-    """The samples, and a line for each measure that they come from. Empties `readings`."""
+def free_shares(readings: Readings) -> list[Samples]:
+    """Takes the series out of `readings`, so that a large trace is not held twice."""
     alike: dict[object, Group] = defaultdict(list)
     unmeasured = []
     for name in list(readings.series):
@@ -47,9 +47,7 @@ def free_shares(readings: Readings) -> tuple[list[Samples], list[str]]:
     if unmeasured:
         count = counted(len(unmeasured), "machine")
         readings.note(f"Left out {count} with no sample of memory use, such as {unmeasured[0]}")
-    found = [_convert(group, readings) for group in alike.values()]
-    columns = dict.fromkeys(line for _, lines in found for line in lines)
-    return [it for samples, _ in found for it in samples], list(columns)
+    return [it for group in alike.values() for it in _convert(group, readings)]
 
 
 def capacity_unit(label: str, values: Floats, given: str | None) -> str:
@@ -80,18 +78,22 @@ def memory_unit(label: str, peak: float, capacity_bytes: float, may_be_share: bo
     if not fitting:
         known = "is above the capacity in any" if capacity_bytes else "the trace has no capacity"
         raise InvalidInput(f"{label} has no unit, and {known}; pass --capacity SIZE, such as 64GiB")
+    if 100 * peak * BYTES_BY_UNIT[fitting[-1]] < capacity_bytes:
+        raise InvalidInput(
+            f"{label} has no unit: as {fitting[-1]} it is under 1% of the capacity, and as any "
+            "larger one above it; check --capacity, or pass --unit"
+        )
     return fitting[-1]
 
 
 def _choose(series: list[Series], readings: Readings) -> tuple[list[Series], Series | None]:
     """A machine's best measure of use, or several if they cover different times; and its size."""
     roles = ["capacity"] if readings.options.capacity_bytes else ["capacity", "scale"]
-    sizes = [
-        it for it in series if it.measure.role in roles and 0 < np.fmax.reduce(it.values) < np.inf
-    ]
+    sizes = [it for it in series if it.measure.role in roles and _is_filled(it.values)]
     uses = [it for it in series if it.measure.role not in ("capacity", "scale")]
     for it in [] if sizes or len(uses) < 2 else list(uses):
-        if it.measure.role == "plain" and len(np.unique(it.values)) <= 1 + len(it.values) // 100:
+        is_steady = len(np.unique(it.values)) <= 1 + len(it.values) // 100
+        if it.measure.role == "plain" and is_steady and _is_filled(it.values):
             sizes.append(it._replace(measure=it.measure._replace(role="capacity")))
             uses = [other for other in uses if other is not it] or [it]
     if readings.options.capacity_bytes is None and not sizes:
@@ -130,9 +132,14 @@ def _used_plus_free(series: list[Series]) -> list[Series]:
     for used, free in permutations(sorted(series, key=lambda it: it.measure.rank), 2):
         is_pair = used.measure.role == "used" and free.measure.role in ("available", "free")
         if is_pair and used.measure.unit == free.measure.unit and _same(used, free):
-            total = Measure("used plus free", "scale", used.measure.unit)
-            return [Series(total, used.seconds, used.values + free.values)]
+            total = Measure("used plus free, for want of --capacity", "scale", used.measure.unit)
+            values = used.values + free.values
+            return [Series(total, used.seconds, values)] if _is_filled(values) else []
     return []
+
+
+def _is_filled(values: Floats) -> bool:
+    return bool((np.isfinite(values) & (values > 0)).any())
 
 
 def _same(one: Series, other: Series) -> bool:
@@ -159,7 +166,7 @@ def _capacity_at(name: str, size: Series, memory: Series) -> Floats:
     clashes = (np.diff(seconds) == 0) & (np.abs(np.diff(values)) > values[1:] / 10)
     if 3 * clashes.sum() > len(values):
         raise InvalidInput(
-            f"{name.lstrip(FILE)} has two sizes at one time, as if it were several machines; "
+            f"{name.lstrip(FILE)!r} has two sizes at one time, as if it were several machines; "
             "name what tells them apart with --column machine=NAME"
         )
     latest = values[np.maximum(np.searchsorted(seconds, memory.seconds, "right") - 1, 0)]
@@ -189,13 +196,13 @@ def _units(group: Group, readings: Readings) -> tuple[str, str]:
             and 0.01 * capacity < peak * BYTES_BY_UNIT[size_unit] <= OVERSHOOT * capacity
         ):
             unit = size_unit
-    if not options.unit and unit == "percent" and "%" not in label and 0 < peak <= 1:
-        # Elastic and Datadog call a fraction pct.
+    if not options.unit and unit == "percent" and 0 < peak < 1:
+        # Elastic and Datadog call a fraction pct, and a spreadsheet may save 25% as 0.25.
         raise InvalidInput(f"{label} stays under 1; pass --unit fraction or --unit percent")
     unit = unit or memory_unit(label, peak, capacity)
     if unit in BYTES_BY_UNIT and not capacity:
         raise InvalidInput(
-            f"the trace has {label} but not how much memory {group[0][0].lstrip(FILE)} has; "
+            f"the trace has {label} but not how much memory {group[0][0].lstrip(FILE)!r} has; "
             "pass --capacity SIZE, or --column capacity=NAME"
         )
     if 0 < peak * BYTES_BY_UNIT.get(unit, 0) < MIB or 0 < capacity < MIB:
@@ -203,7 +210,7 @@ def _units(group: Group, readings: Readings) -> tuple[str, str]:
     return unit, size_unit
 
 
-def _convert(group: Group, readings: Readings) -> tuple[list[Samples], list[str]]:
+def _convert(group: Group, readings: Readings) -> list[Samples]:
     (unit, size_unit), given = _units(group, readings), readings.options.capacity_bytes
     samples, above = [], 0
     for name, memory, size in group:
@@ -247,11 +254,10 @@ def _convert(group: Group, readings: Readings) -> tuple[list[Samples], list[str]
     if size and given and "--capacity" not in size.measure.label:
         readings.note("--capacity is not used for machines whose size is in the trace")
     what = {"plain": "used memory", "free": "free memory, without the page cache"}
-    lines = [f"{measure.label!r} is {what.get(measure.role, f'{measure.role} memory')} ({unit})"]
-    if size or given:
-        lines.append(
-            f"{size.measure.label!r} is the size ({size_unit})"
-            if size
-            else "--capacity is the size"
-        )
-    return samples, lines
+    role = what.get(measure.role, f"{measure.role} memory")
+    readings.columns[f"{measure.label!r} is {role} ({unit})"] = None
+    if size:
+        readings.columns[f"{size.measure.label!r} is the size ({size_unit})"] = None
+    elif given:
+        readings.columns["--capacity is the size"] = None
+    return samples

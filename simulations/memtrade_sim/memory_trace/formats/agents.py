@@ -65,7 +65,7 @@ def _add_measurement(table: Table, file: File, into: Readings) -> None:
         return part[part[kinds[0]].str.fullmatch(_MEMORY_MEASUREMENTS, na=False)] if kinds else part
 
     parts = map(select, table.parts([layout.machine, layout.metric, *kinds, *tags]))
-    add_parts(table, layout, filter(len, parts), file, into)
+    add_parts(table, layout, filter(len, parts), file, into, is_memory=bool(kinds))
 
 
 def read_perfmon(file: File, into: Readings) -> str | None:
@@ -98,20 +98,22 @@ def read_perfmon(file: File, into: Readings) -> str | None:
 def read_netdata(file: File, into: Readings) -> str | None:
     """The chart system.ram, whose four parts add up to the memory, in MiB or in percent."""
     table = file.table
-    if (
-        sorted(filter(None, map(str.lower, table.header))) != sorted(["time", *_RAM])
-        or into.options.columns
-    ):
+    columns = [at for it in _RAM for at in table.matching(f"(memory |ram )?{it}")[:1]]
+    if len(columns) < len(_RAM) or into.options.columns.keys() & {"used", "free"}:
         return None
-    for part in table.parts():
-        found = [sizes_of(table, part[table.matching(it)[0]], Measure(it, "used")) for it in _RAM]
+    layout = find_layout(table, into)
+    if sorted(columns) != layout.values or not layout.times:
+        return None
+    for part in table.parts([layout.machine]):
+        found = [sizes_of(table, part[at], Measure("system.ram", "used")) for at in columns]
         used, total = found[1][1], np.sum([values for _, values in found], axis=0)
         unit = found[1][0].unit or ("percent" if (abs(total - 100) < 0.5).any() else "MiB")
         if unit == "MiB" and (total > 2**24).any():  # The same chart from another tool.
             unit = capacity_unit(file.name, total, into.options.unit)
-        columns = {Measure("free + cached + buffers", "available", unit): total - used}
+        sums = {Measure("free + cached + buffers", "available", unit): total - used}
         if unit != "percent":
-            columns[Measure("free + used + cached + buffers", "capacity", unit)] = total
-        into.add(file.machine, seconds_of(table, part, table.matching("time"), into), columns)
+            sums[Measure("free + used + cached + buffers", "capacity", unit)] = total
+        names = file.machine if layout.machine is None else part[layout.machine]
+        into.add(names, seconds_of(table, part, layout.times, into), sums)
     into.drop("with too many cells", table.overlong_rows)
     return "netdata"

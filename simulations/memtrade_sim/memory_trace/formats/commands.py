@@ -9,7 +9,6 @@ import pandas as pd
 from memtrade_broker.files.cells import Floats, quantities
 from memtrade_broker.files.sources import WrongKind
 from memtrade_protocol.errors import InvalidInput
-from memtrade_protocol.units import MIB
 from memtrade_sim.memory_trace.formats.file import File
 from memtrade_sim.memory_trace.measures import BYTES_BY_UNIT, Measure, parse_unit
 from memtrade_sim.memory_trace.readings import Readings
@@ -20,7 +19,8 @@ _TIME = re.compile(r"[\s#=*\[-]*(.*\d\d:\d\d.*?|1\d{9}(?:\.\d+)?)[\s:=*\],-]*")
 _HOST = re.compile(r"(?i)[\s#=>*\[-]*([a-z][\w.-]*\w)(?: \|.*|[\s:=<*\]-]*)")
 _FREE = re.compile(r"(?im)(?<!\S)[^\W\d]+ ?:((?:[ \t]*\d[\d.,]*+(?:[KMGT]i?|B)?){6,7})[ \t]*$")
 _KUBECTL = re.compile(
-    r"(?<!\S)((?:(?!\d+\s)[a-z0-9][\w.-]*[ \t]+){1,3})\d+m\s+(?:\d+%\s+)?(\d+)Mi(?:[ \t]+(\d+)%)?"
+    r"(?<!\S)((?:(?!\d+\s)[a-z0-9][\w.-]*[ \t]+){1,3})"
+    r"\d+m\s+(?:\d+%\s+)?(\d+[KMG]i)(?:[ \t]+(\d+)%)?"
 )
 
 
@@ -58,7 +58,11 @@ def read_vmstat(file: File, into: Readings) -> str | None:
         rows["time"] = rows[3] + " " + header[3].strip()
     free, buffers, cache = rows[[0, 1, 2]].to_numpy(float).T
     size, peak = into.options.capacity_bytes, np.max(free + buffers + cache)
-    unit = memory_unit(file.name, peak, size, may_be_share=False) if size else "KiB"
+    unit = (
+        memory_unit(file.name, peak, size, may_be_share=False)
+        if size and not into.options.unit
+        else "KiB"
+    )
     columns = {Measure("free + buff + cache", "available", unit): free + buffers + cache}
     if header[1].lower().startswith("ina"):  # With -a. Inactive memory is partly programs' own.
         columns = {Measure("free", "free", unit): free}
@@ -72,7 +76,7 @@ def read_kubectl_top(file: File, into: Readings) -> str | None:
         return None
     rows = _rows(_KUBECTL, file)
     names = rows["host"] = rows[0].str.split().str.join("/")
-    used, percent = rows[1].to_numpy(float) * MIB, rows[2].to_numpy(float)
+    used, percent = printed_sizes(rows[1], 1), rows[2].to_numpy(float)
     # kubectl cuts the decimals off; tools that imitate it round.
     size = capacity_from_percent("MEMORY / MEMORY%", names, used, percent - 0.5, percent + 1, into)
     into.add(names, _seconds(rows, file, into), {Measure("MEMORY", "used", "bytes"): used} | size)
@@ -81,7 +85,9 @@ def read_kubectl_top(file: File, into: Readings) -> str | None:
 
 def printed_sizes(cells: Any, plain_bytes: int) -> Floats:
     """Numbers that may end in a unit, and have a decimal point or comma but no other mark."""
-    numbers, units = quantities(pd.Series(cells, dtype=object).str.replace(",", "."), "a size", ".")
+    if pd.api.types.is_numeric_dtype(cells):
+        return np.asarray(cells * float(plain_bytes), np.float64)
+    numbers, units = quantities(pd.Series(cells).astype(str).str.replace(",", "."), "a size", ".")
     scales = {it: BYTES_BY_UNIT.get(parse_unit(it), 1) if it else plain_bytes for it in set(units)}
     return np.asarray(numbers * [scales[it] for it in units])
 

@@ -1,14 +1,14 @@
 """Which columns of a table hold the time, the machine and, if rows name one, the metric."""
 
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import chain
 from typing import NamedTuple
 
 from memtrade_broker.files.cells import Calendar, split_quantity
 from memtrade_broker.files.table import Table
 from memtrade_protocol.errors import InvalidInput
-from memtrade_sim.memory_trace.measures import measure_of
+from memtrade_sim.memory_trace.measures import measure_of, unit_in
 from memtrade_sim.memory_trace.readings import Readings
 
 SECONDS_BY_UNIT = {r"ms|millis\w*": 1e-3, "mins?|minutes?": 60, "hours?": 3600, "days?": 86_400}
@@ -21,7 +21,7 @@ _ELAPSED = f"(elapsed )?(secs?|seconds?|{'|'.join(SECONDS_BY_UNIT)})"
 _MACHINE = [
     r"(machine|host|instance|node|server|vm|computer) ?(name|id)?",
     r".*(machine|host|instance|node|server|vm|computer) ?(name|id)",
-    r"fqdn|ip( address)?|(name|id|entity|resource|device|system|pod|container) ?(name|id)?",
+    r"fqdn|ip( address)?|(name|entity|resource|device|system|pod|container) ?(name|id)?",
 ]
 _METRIC = [r"metric ?(name|id)?|series|field|counter ?(name)?|item|variable", "name|key"]
 _VALUE = [r"(counter|metric)? ?value|val", "avg|average|mean", "max|maximum"]
@@ -67,25 +67,35 @@ def _flagged(table: Table, into: Readings, role: str) -> list[int]:
 
 
 def _times(table: Table, into: Readings) -> list[int]:
-    every = [at for at, it in enumerate(table.header) if not measure_of(it)]
+    every = [at for at, it in enumerate(table.header) if not (measure_of(it) or unit_in(it))]
     is_clock = re.compile(r"(?i)\d\d?:\d\d(:[\d.,]+)? ?([ap]m)?").fullmatch
     clocks = [at for at in every if _mostly(table, at, is_clock)]
     others = set(every) - set(clocks)
     choices = chain(
         _flagged(table, into, "time"),
-        *map(table.matching, _TIME),
-        (at for at in sorted(others) if _holds_dates(table.cells(at)[:9])),
+        table.matching(_TIME[0]),
+        _dated(table, others),
+        table.matching(_TIME[1]),
         table.matching(_ELAPSED),
     )
     if (at := next(filter(others.__contains__, choices), None)) is not None:
+        if _mostly(table, at, re.compile(r"\d[.,]\d{1,5}E\+(09|1\d)").fullmatch):
+            raise InvalidInput(
+                f"{table.name} has times cut to a few digits, such as {table.cells(at)[0]}; "
+                "format their column as whole numbers, and save it again"
+            )
         return [at] if _mostly(table, at, re.compile(r":|^\d{9}").search) else [at, *clocks[:1]]
     if clocks:
         raise InvalidInput(f"{table.name} has times of day only; add the dates")
     return []
 
 
-def _holds_dates(cells: list[str]) -> bool:
-    return 2 * sum(1e9 < it < 2.1e9 for it in Calendar().seconds(cells)) > len(cells)
+def _dated(table: Table, columns: set[int]) -> Iterator[int]:
+    """The columns of dates, with those that vary before one such as a time of booting."""
+    for at in sorted(columns, key=lambda at: (len(set(table.cells(at))) == 1, at)):
+        cells = table.cells(at)[:9]
+        if 2 * sum(1e9 < it < 2.1e9 for it in Calendar().seconds(cells)) > len(cells):
+            yield at
 
 
 def _mostly(table: Table, at: int, test: Callable[[str], object]) -> bool:

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from memtrade_broker.files.sources import WrongKind
 from memtrade_sim.memory_trace.measures import (
+    OTHER_FILE,
     SUMMARY,
     Measure,
     is_about_memory,
@@ -45,10 +46,12 @@ def identify(
     legends = {
         key: it for key, it in names.items() if may_be_machines and it and len(series[key]) == 1
     }
-    if named := _split_legends(legends):
+    if named := _split_legends(legends, is_about_memory(PurePosixPath(file).name)):
         return named
     if measure := _unnamed_measure(file, into):
-        if measure.rank != FLAGGED and any(map(is_other_thing, legends.values())):
+        if measure.rank != FLAGGED and any(
+            is_other_thing(it) and not SUMMARY.fullmatch(it) for it in legends.values()
+        ):
             return {}
         for key, name in names.items():
             # A column without a header could be anything, unless it is the only one.
@@ -66,7 +69,7 @@ def identify(
     return found
 
 
-def _split_legends(legends: Mapping[Key, str]) -> dict[Key, tuple[str, Measure]]:
+def _split_legends(legends: Mapping[Key, str], is_memory: bool) -> dict[Key, tuple[str, Measure]]:
     """Names such as 'web-1 memory used'. 'heap memory used' names no machine."""
     found = {}
     for key, legend in legends.items():
@@ -75,12 +78,17 @@ def _split_legends(legends: Mapping[Key, str]) -> dict[Key, tuple[str, Measure]]
         for machine, label in (
             map(" ".join, it) for it in [*halves, *(it[::-1] for it in reversed(halves))]
         ):
-            if is_about_memory(label) and (measure := measure_of(label)):
-                if not is_other_thing(machine):
+            if (is_memory or is_about_memory(label)) and (measure := measure_of(label)):
+                if "_" in label or not is_other_thing(machine):
                     found[key] = machine, measure
                 break
-    machines = {machine for machine, _ in found.values()}
-    return found if len(machines) > 1 or re.search(r"\d", "".join(machines)) else {}
+    machines = {machine for machine, measure in found.values() if measure.role != "capacity"}
+    is_metric = any("_" in measure.label for _, measure in found.values())
+    return (
+        found
+        if (machines and is_metric) or len(machines) > 1 or re.search(r"\d", "".join(machines))
+        else {}
+    )
 
 
 def _unnamed_measure(file: str, into: Readings) -> Measure | None:
@@ -89,7 +97,7 @@ def _unnamed_measure(file: str, into: Readings) -> Measure | None:
         if into.is_flagged(flag, "*"):
             return Measure("each series", role, None, FLAGGED)
     name = PurePosixPath(file).name
-    is_ours = is_about_memory(name) and not re.search("(?i)swap|gpu|heap|cpu|disk", name)
+    is_ours = is_about_memory(name) and not OTHER_FILE.search(name)
     return Measure(name, said, unit_in(name)) if is_ours and (said := role_in(name)) else None
 
 

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
+from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,14 @@ from memtrade_protocol.errors import InvalidInput
 from memtrade_sim.memory_trace.formats.file import File
 from memtrade_sim.memory_trace.formats.layout import SECONDS_BY_UNIT, Layout, find_layout
 from memtrade_sim.memory_trace.formats.series import identify, labels_of, no_memory
-from memtrade_sim.memory_trace.measures import BYTES_BY_UNIT, Measure, measure_of, parse_unit
+from memtrade_sim.memory_trace.measures import (
+    BYTES_BY_UNIT,
+    OTHER_FILE,
+    Measure,
+    is_about_memory,
+    measure_of,
+    parse_unit,
+)
 from memtrade_sim.memory_trace.readings import Readings, groups
 
 TABLE = "Table"
@@ -31,8 +39,15 @@ def read_table(file: File, into: Readings) -> str:
 
 
 def add_parts(
-    table: Table, layout: Layout, parts: Iterable[pd.DataFrame], file: File, into: Readings
+    table: Table,
+    layout: Layout,
+    parts: Iterable[pd.DataFrame],
+    file: File,
+    into: Readings,
+    *,
+    is_memory: bool = False,
 ) -> None:
+    """`is_memory` says that the rows are known to be of memory, whatever their labels."""
     if not table.sample:
         only = f", only {file.head.strip()[:40]!r}" * bool(file.head.strip())
         raise WrongKind(f"{table.name} has no rows of data{only}; check the export")
@@ -50,14 +65,11 @@ def add_parts(
             series = {it: (it, layout.values[0], rows) for it, rows in groups(part[layout.metric])}
         labels = {key: labels_of(it[0]) for key, it in series.items()}
         found = identify(labels, table.name, into, may_be_machines=may_be_machines)
-        seconds = seconds_of(table, part, layout.times, into) if layout.times and found else None
+        if not (found and (is_memory or _says_memory(table, [it for _, it in found.values()]))):
+            continue
+        seconds = seconds_of(table, part, layout.times, into) if layout.times else None
         for key, (machine, measure) in found.items():
             label, at, rows = series[key]
-            if (
-                table.matching("mount.*|file ?system|fs ?type|volume|drive")
-                and measure.rank[0] == 1
-            ):
-                continue  # Beside such a column, a bare "used" is of a disk.
             if layout.metric is None and label and table.header.count(label) > 1:
                 raise InvalidInput(f"{table.name} has two columns named {label!r}; rename one")
             names = (
@@ -78,6 +90,10 @@ def add_parts(
             into.add(names, its_seconds, dict([sizes_of(table, cells, measure)]))
             is_found = True
     into.drop("with too many cells", table.overlong_rows)
+    for at in [*layout.times, layout.machine] if is_found else []:
+        if at is not None:
+            role = "the machine" if at == layout.machine else "the time"
+            into.columns[f"{table.header[at] or at + 1!r} is {role}"] = None
     if not is_found:
         header = [it or str(at + 1) for at, it in enumerate(table.header)]
         raise no_memory(table.name, header if layout.metric is None else table.cells(layout.metric))
@@ -109,6 +125,16 @@ def sizes_of(table: Table, cells: pd.Series, measure: Measure) -> tuple[Measure,
         raise InvalidInput(f"{table.name}: {measure.label!r} mixes percentages and sizes; keep one")
     role = "used" if measure.role in ("plain", "capacity") else measure.role
     return measure._replace(label=f"{measure.label} %", role=role, unit="percent"), values
+
+
+def _says_memory(table: Table, measures: list[Measure]) -> bool:
+    """A bare "used" is memory only as a size, and where nothing speaks of disks or the like."""
+    file = PurePosixPath(table.name).name
+    if is_about_memory(file) or any(it.rank[0] != 1 for it in measures):
+        return True
+    is_disk = table.matching("mount.*|file ?system|fs ?type|volume|drive")
+    is_size = any(it.unit in BYTES_BY_UNIT or it.role == "capacity" for it in measures)
+    return is_size and not is_disk and not OTHER_FILE.search(file)
 
 
 def _in_order(
