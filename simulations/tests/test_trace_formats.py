@@ -92,6 +92,14 @@ def test_free_from_several_hosts(read, before):
     assert found(trace) == {"db": (8, [0.5]), "web": (8, [0.25])}
 
 
+def test_a_damaged_row_is_counted(read):
+    trace = read(exports.vmstat().replace(" 30 60 ", " 3060 ", 1), capacity_bytes=32 * GIB)
+    assert (found(trace), trace.dropped) == (
+        {"export": (32, SHARES[1:])},
+        {"that cannot be read": 1},
+    )
+
+
 def test_netdata_in_percent_has_no_size(read):
     text = "time,free,used,cached,buffers\n1741867200,50,25,20,5\n"
     assert found(read(text)) == {"export": (None, [0.75])}

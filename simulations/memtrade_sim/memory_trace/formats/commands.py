@@ -28,7 +28,7 @@ def read_free(file: File, into: Readings) -> str | None:
     """Its words are translated, so the columns go by position: only memory's row has so many."""
     if not _FREE.search(file.head):
         return None
-    for host, rows in _rows(_FREE, file).groupby("host"):
+    for host, rows in _rows(_FREE, file, into).groupby("host"):
         cells = np.array([[*it[:3], *it[-3:]] for it in map(str.split, rows[0])]).T
         total, used, free, _, buffers, last = (printed_sizes(it, 1) for it in cells)
         unit = "bytes"
@@ -53,7 +53,9 @@ def read_vmstat(file: File, into: Readings) -> str | None:
     if not header:
         return None
     last_columns = rf"(?:\s+\d+){{{len(header[2].split())}}}(?:\s+(\d+-.*))?\s*$"
-    rows = _rows(re.compile(r"(?<!\S)(?:\d+\s+){3}(\d+)\s+(\d+)\s+(\d+)" + last_columns), file)
+    rows = _rows(
+        re.compile(r"(?<!\S)(?:\d+\s+){3}(\d+)\s+(\d+)\s+(\d+)" + last_columns), file, into
+    )
     if rows[3].any():
         rows["time"] = rows[3] + " " + header[3].strip()
     free, buffers, cache = rows[[0, 1, 2]].to_numpy(float).T
@@ -74,7 +76,7 @@ def read_kubectl_top(file: File, into: Readings) -> str | None:
     """Nodes, with their use as a percentage of what pods may have; or pods, with no size."""
     if not _KUBECTL.search(file.head):
         return None
-    rows = _rows(_KUBECTL, file)
+    rows = _rows(_KUBECTL, file, into)
     names = rows["host"] = rows[0].str.split().str.join("/")
     used, percent = printed_sizes(rows[1], 1), rows[2].to_numpy(float)
     # kubectl cuts the decimals off; tools that imitate it round.
@@ -113,7 +115,7 @@ def capacity_from_percent(
     }
 
 
-def _rows(pattern: re.Pattern[str], file: File) -> pd.DataFrame:
+def _rows(pattern: re.Pattern[str], file: File, into: Readings) -> pd.DataFrame:
     """Each row's groups, with the last time and host above it, and kubectl's headers so far."""
     rows, time, host, rounds = [], "", file.machine, 0
     for line in file.text.split("\n"):
@@ -126,6 +128,8 @@ def _rows(pattern: re.Pattern[str], file: File) -> pd.DataFrame:
             host = found[1]
         if row:
             rows.append((time, host, rounds, *row.groups()))
+        elif len(re.findall(r"(?<!\S)\d", line.rpartition(": ")[2])) > 5:
+            into.drop("that cannot be read", 1)
     if not rows:
         raise WrongKind(f"{file.name} has a header but no rows; check the export")
     return pd.DataFrame(

@@ -90,13 +90,13 @@ def add_parts(
             into.add(names, its_seconds, dict([sizes_of(table, cells, measure)]))
             is_found = True
     into.drop("with too many cells", table.overlong_rows)
-    for at in [*layout.times, layout.machine] if is_found else []:
-        if at is not None:
-            role = "the machine" if at == layout.machine else "the time"
-            into.columns[f"{table.header[at] or at + 1!r} is {role}"] = None
     if not is_found:
         header = [it or str(at + 1) for at, it in enumerate(table.header)]
         raise no_memory(table.name, header if layout.metric is None else table.cells(layout.metric))
+    for used in [*layout.times, layout.machine]:
+        if used is not None:
+            role = "the machine" if used == layout.machine else "the time"
+            into.columns[f"{table.header[used] or used + 1!r} is {role}"] = None
 
 
 def seconds_of(table: Table, part: pd.DataFrame, times: list[int], into: Readings) -> Floats:
