@@ -161,7 +161,7 @@ class TestTimes:
 
     def test_an_order_stays_open_until_it_is_given(self):
         (calendar := Calendar()).seconds(["12/03/2025 12:00"])
-        assert calendar.order() is None
+        assert (calendar.day_first, calendar.open_date) == (None, "12/03/2025")
         assert Calendar(day_first=True).seconds(["12/03/2025 12:00"]).tolist() == [NOON - 86_400]
 
     def test_dates_in_both_orders_are_refused(self):

@@ -77,16 +77,13 @@ def _keys(source: Source, column: str | None, dropped: Counter[str]) -> tuple[st
     if column is None and 2 * sum(map(bool, map(_ARC_LINE.fullmatch, sample))) > len(sample):
         return "arc", _arc_keys(_lines(blocks), dropped)
     table = Table(source.name, chain([start], rest))
-    found = (
-        [table.position(column)] if column else [*chain(*map(table.matching, KEY_COLUMNS)), None]
-    )
+    at = _position(table, column) if column else table.find({"key": KEY_COLUMNS}).get("key")
     # Words with spaces between them make a fine key; only numbers suggest columns.
-    split = [
-        it for it in table.sample if len(it) > 1 and (table.separator != " " or it[0].isdecimal())
-    ]
+    is_marked = table.separator != " "
+    split = [it for it in table.sample if len(it) > 1 and (is_marked or it[0].isdecimal())]
     has_columns = 2 * len(split) > len(table.sample)
     # In a list, only the first line can be told from a key that happens to be "key".
-    if (at := found[0]) is not None and (column or has_columns or table.header[at] in sample[0]):
+    if at is not None and (column or has_columns or table.header[at] in sample[0]):
         return "csv", _table_keys(table, at, dropped)
     if column or has_columns:
         raise InvalidInput(
@@ -97,13 +94,14 @@ def _keys(source: Source, column: str | None, dropped: Counter[str]) -> tuple[st
     return "lines", (it[1:-1].replace('""', '"') if is_quoted(it) else it for it in _lines(blocks))
 
 
+def _position(table: Table, column: str) -> int | None:
+    names = [it.lower() for it in table.header] + [str(it + 1) for it in range(len(table.header))]
+    return names.index(column.lower()) % len(table.header) if column.lower() in names else None
+
+
 def _lines(blocks: Iterable[str]) -> Iterator[str]:
-    for block in blocks:
-        yield from (
-            it.strip()
-            for it in DECORATION.sub("", f"\n{block}").split("\n")
-            if it.strip('\t;,| "\xa0')
-        )
+    lines = (it for block in blocks for it in DECORATION.sub("", f"\n{block}").split("\n"))
+    return (it.strip() for it in lines if it.strip('\t;,| "\xa0'))
 
 
 def _binary_keys(source: Source) -> Iterator[str]:

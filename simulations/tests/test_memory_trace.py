@@ -326,7 +326,7 @@ class TestPublishedLayouts:
         trace = read({"machine_events/part-00000-of-00001.csv": "0,5,0,Hof=,0.5,0.5\n"})
         assert (shares(trace), trace.machines[0].capacity_bytes) == ({"5": [0.6]}, 32 * GIB)
 
-    def test_google_2019_counts_a_task_in_an_alloc_once(self, read):
+    def test_google_2019_counts_a_task_in_an_alloc_once(self, read, tmp_path):
         row = {"start_time": "0", "end_time": "300000000", "machine_id": "5"}
         row["average_usage"] = {"memory": 0.125}
         lines = [json.dumps(row | {"alloc_collection_id": alloc}) for alloc in ("0", "77")]
@@ -334,9 +334,10 @@ class TestPublishedLayouts:
         assert shares(read({"usage.json": "\n".join(lines), "events.json": size})) == {"5": [0.75]}
         listed = json.dumps(list(map(json.loads, lines)), indent=2)
         assert shares(read({"usage.json": listed})) == {"5": [0.75]}
-        unreadable = [json.dumps(row | {"alloc_collection_id": 1e999}), "[" * 100_000]
-        trace = read({"usage.json": "\n".join(lines + unreadable)})
-        assert (shares(trace), trace.dropped) == ({"5": [0.75]}, {"that cannot be read": 2})
+        for damaged in (json.dumps(row | {"alloc_collection_id": 1e999}), "[" * 100_000):
+            (tmp_path / "usage.json").write_text("\n".join([*lines, damaged]))
+            with pytest.raises(InvalidInput, match="whole"):
+                load_trace(tmp_path / "usage.json")
 
     def test_alibaba_with_its_meta_is_read_in_chunks(self, read, monkeypatch):
         monkeypatch.setattr("memtrade_broker.files.sources.BLOCK_CHARACTERS", 1 << 17)

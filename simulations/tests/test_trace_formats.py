@@ -52,8 +52,34 @@ def test_an_open_date_from_sar_is_said_and_another_file_settles_it(read):
     assert (trace.start_seconds, trace.notes) == (START.timestamp() - 86_400, [])
 
 
-def test_daily_sar_reports_run_on_from_day_to_day(read):
-    assert read("".join(exports.sar(f"0{day}/03/25") for day in (1, 2, 3))).days < 3
+@pytest.mark.parametrize(
+    "text",
+    [
+        "".join(exports.sar(f"0{day}/03/25") for day in (1, 2, 3)),
+        exports.sar("01/03/25") + exports.sar("03/03/25", host="web"),
+        EXPORTS["perfmon.csv"].replace("03/14/", "01/03/", 1).replace("03/14/", "02/03/"),
+        "time,mem %\n" + "".join(f"0{day}/03/2025 {at}:00,25\n" for day in (1, 2) for at in (0, 9)),
+    ],
+    ids=["sar", "two hosts", "perfmon", "table"],
+)
+def test_open_dates_that_could_change_a_figure_are_refused(read, text):
+    with pytest.raises(InvalidInput, match="--dates"):
+        read(text, capacity_bytes=32 * GIB)
+    assert 1 < read(text, capacity_bytes=32 * GIB, day_first=True).days < 3
+
+
+def test_a_machine_of_terabytes_is_not_read_in_bytes(read):
+    trace = read("Mem: 2113412308 1 1056706154 0 1 1056706154\n")
+    assert found(trace) == {"export": (pytest.approx(2015.5, abs=0.1), [0.5])}
+
+
+def test_a_damaged_row_of_sar_costs_only_itself(read):
+    trace = read(exports.sar().replace("  9  1.00", "  1.00", 1))
+    assert (found(trace), trace.dropped) == ({"db": (32, SHARES[1:])}, {"that cannot be read": 1})
+
+
+def test_kubectl_may_count_whole_cores(read):
+    assert found(read("db 2 50% 8Gi 25%\n")) == {"db": (32, [0.75])}
 
 
 def test_a_date_may_be_a_spreadsheets_day_beside_a_time(read):
@@ -105,11 +131,6 @@ def test_netdata_in_percent_has_no_size(read):
     assert found(read(text)) == {"export": (None, [0.75])}
 
 
-def test_dates_that_run_on_settle_their_order(read):
-    rows = [f"0{day}/03/2025 {hour}:00,25\n" for day in (1, 2, 3) for hour in (0, 12)]
-    assert read("time,mem %\n" + "".join(rows)).days == pytest.approx(2.5, abs=0.01)
-
-
 def test_a_table_is_the_same_in_parts(read, monkeypatch):
     text = "host,mem %\n" + "".join(f"{it % 2:03},{it % 97}\n" for it in range(600))
     whole = found(read(text))
@@ -128,6 +149,8 @@ def table(header, cells):
         (table("cpu,disk", "12.5,3.5"), "usage.csv", "which of time, cpu, disk"),
         (table("CPU %,Disk %", "12.5,3.5"), "memory used.csv", "which of time"),
         (table("web-1,web-2", "12.5,3.5"), "cpu usage.csv", r"used=\*"),
+        (table("web used,web free", "25,75"), "memory usage.csv", "which of time"),
+        ("boot time,collected,mem %\n2025-01-01,2025-03-13 12:00,4\n", "a.csv", "--column time="),
         (table("gpu_mem_used_pct", "12.5"), "a.csv", "--column used="),
         (table("heap memory used %,gpu memory used %", "1,2"), "a.csv", "--column used="),
         (table("mount,used_gb,total_gb", "/,1,2"), "a.csv", "--column used="),
@@ -169,6 +192,12 @@ def test_what_could_be_misread_is_refused_with_its_cause(read, text, name, cause
 def test_summaries_are_no_machines(read):
     text = table("web-1,Cluster average,p95,requests,Total", "25,1,1,1,1")
     assert found(read(text, "Memory usage.csv")) == {"web-1": (None, [0.75] * 3)}
+
+
+@pytest.mark.parametrize("summary", ["avg usage", "Total used", "stddev", "avg_all", "quota"])
+def test_a_summary_does_not_stand_for_the_machines_beside_it(read, summary):
+    trace = read(table(f"web,db,{summary}", "25,50,37"), "Memory usage.csv")
+    assert found(trace) == {"db": (None, [0.5] * 3), "web": (None, [0.75] * 3)}
 
 
 def test_a_legend_may_name_a_machine_and_a_measure(read):

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -75,11 +75,8 @@ class Calendar:
     """Reads times. Whether 03/04/2025 has the day first is settled by all the dates it sees."""
 
     day_first: bool | None = None
-    _dates: set[tuple[int, int, int]] = field(default_factory=set)
-    # How many distinct times have such dates.
-    samples: int = 0
-    # An example of the dates that were read in each order.
-    orders_used: dict[bool, str] = field(default_factory=dict)
+    # A date that was read with the month first while the order was still open.
+    open_date: str | None = None
 
     def seconds(self, cells: Any, *, is_date: bool = False) -> Floats:
         """Unix seconds, and NaN for a cell that is no time. A time without a zone is UTC.
@@ -98,30 +95,16 @@ class Calendar:
         seconds[rest] = _parse(self._respelled([texts[at] for at in rest]), "mixed")
         return seconds[codes]
 
-    def order(self) -> bool | None:
-        """Whether the day is first, or None if the dates so far leave that open."""
-        if self.day_first is not None or not self._dates:
-            return self.day_first
-        first, second, year = np.array(list(self._dates)).T
-        if first.max() > 12 or second.max() > 12:
-            return bool(first.max() > 12)
-        # Samples taken round the clock run on from day to day, not from month to month.
-        runs_on = [np.ptp(year * 372 + month * 31 + day) < 3 * len(year)
-                   for day, month in ((first, second), (second, first))]  # fmt: skip
-        if self.samples > len(year) and runs_on[0] != runs_on[1]:
-            return bool(runs_on[0])
-        return False if (first == second).all() else None
-
     def _respelled(self, texts: list[str]) -> list[str]:
         """With the year first, as pandas would otherwise swap a day and a month to fit."""
-        found = [it for it in map(_YEAR_LAST.search, texts) if it]
-        if found and self.day_first is None and found[0][2] == ".":
-            self.day_first = True  # Nobody puts the month first with points.
-        self._dates |= {(int(it[1]), int(it[3]), int(it[4]) % 100) for it in found}
-        self.samples += len(found)
-        day_first = bool(self.order())
-        if found:
-            self.orders_used[day_first] = found[0][0]
+        dates = [it for it in map(_YEAR_LAST.search, texts) if it and int(it[1]) != int(it[3])]
+        # Nobody puts the month first with points.
+        proof = next((it for it in dates if it[2] == "." or max(int(it[1]), int(it[3])) > 12), None)
+        if self.day_first is None and proof:
+            self.day_first = int(proof[3]) <= 12
+        elif self.day_first is None and dates:
+            self.open_date = dates[0][0]
+        day_first = self.day_first
 
         def year_first(date: re.Match[str]) -> str:
             day, month = (date[1], date[3]) if day_first else (date[3], date[1])

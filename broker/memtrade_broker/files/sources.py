@@ -12,7 +12,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import IO, Any, Literal, TypeVar
 
 from charset_normalizer import from_bytes
 from xopen import xopen
@@ -42,6 +42,8 @@ _NOT_DATA = re.compile(
     r"(^|/)(\.[^./]|__MACOSX/|~\$|(readme|licen[cs]e|thumbs\.db|desktop\.ini)[^/]*$)", re.IGNORECASE
 )
 _SPREADSHEET_MEMBERS = {"[Content_Types].xml", "mimetype"}
+
+Result = TypeVar("Result")
 
 
 class WrongKind(InvalidInput):
@@ -74,19 +76,12 @@ class Source(io.RawIOBase):
         # A full sample may end within a character.
         cut = bytes(range(128, 256)) if len(self.sample) == SAMPLE_BYTES else b""
         # Small binary keys look like UTF-32 that has no byte order mark.
-        likely = [
-            "utf_8",
-            "cp1252",
-            "latin_1",
-            json.detect_encoding(self.sample).replace("32-", "16-"),
-        ]
+        by_mark = json.detect_encoding(self.sample).replace("32-", "16-")
+        likely = ["utf_8", "cp1252", "latin_1", by_mark]
         found = from_bytes(self.sample.rstrip(cut), cp_isolation=likely, threshold=99).best()
         controls = len(re.findall("[\x00-\x08\x0e-\x19\x1c-\x1f]", str(found)))
-        return (
-            found.encoding
-            if found and controls <= 1 + MAX_CONTROL_SHARE * len(str(found))
-            else None
-        )
+        is_text = controls <= 1 + MAX_CONTROL_SHARE * len(str(found))
+        return found.encoding if found and is_text else None
 
     def blocks(self) -> Iterator[str]:
         """The text in runs of whole lines, since a file may be too large to hold."""
@@ -146,6 +141,23 @@ def open_sources(
         done += size
     if not found:
         raise InvalidInput(f"{path} holds no data files; name a file, or a folder that has some")
+
+
+def read_each(
+    path: Path | str,
+    read: Callable[[Source], Result],
+    progress: Callable[[int, int], object] | None = None,
+) -> tuple[list[Result], list[WrongKind]]:
+    """What each file gave, and why the others were skipped. At least one must be of the kind."""
+    results, skipped = [], []
+    for source in open_sources(path, progress):
+        try:
+            results.append(read(source))
+        except WrongKind as error:
+            skipped.append(error)
+    if not results:
+        raise skipped[0]
+    return results, skipped
 
 
 def _is_data(name: str) -> bool:

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from memtrade_broker.files.cells import Floats, decimal_mark, quantities, split_quantity
+from memtrade_broker.files.sources import WrongKind
 from memtrade_protocol.errors import InvalidInput
 
 # In order of preference: beside one of the others, a comma may be a decimal comma.
@@ -20,6 +21,7 @@ SAMPLE_LINES = 100
 NO_VALUE = ["", "-", "NaN", "nan", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", "undefined"]
 # Comments, Excel's hint, and the fences and rules of Markdown and of the AWS CLI.
 DECORATION = re.compile(r'\n(?:"?#(?:[ \t].*)?|"?sep=.*|```.*|[-+|=: ]{3,})(?=\n|\Z)')
+_VALUE = re.compile(r"[-+$]?\d[\d.,:/ TZ+-]*[a-zA-Z%]{0,3}|(?i:n/a|nan|null)")
 _USUAL_NAME = re.compile("time|date|host|mem|key|size|ratio|price", re.IGNORECASE)
 
 
@@ -49,20 +51,40 @@ class Table:
         self.overlong_rows = 0
 
     @classmethod
-    def of_records(cls, name: str, records: Iterable[Mapping[Any, object]]) -> "Table":
-        frame = pd.DataFrame(list(records), dtype=object)
-        return cls(name, [frame.to_csv(index=False, lineterminator="\n")], ".")
+    def of_records(cls, name: str, records: list[Any]) -> "Table":
+        return cls(name, [pd.DataFrame(records, dtype=object).to_csv(index=False)], ".")
 
     def matching(self, pattern: str) -> list[int]:
         """The columns whose names match, once in lower case and with a space between words."""
         names = (" ".join(re.findall(r"[^\W_]+|%", it.lower())) for it in self.header)
         return [at for at, name in enumerate(names) if re.fullmatch(pattern, name)]
 
-    def position(self, name: str) -> int | None:
-        """Of the column that a user names by its header, or by its position from 1."""
-        names = [it.lower() for it in self.header] + [str(it + 1) for it in range(len(self.header))]
-        name = " ".join(name.lower().split())
-        return names.index(name) % len(self.header) if name and name in names else None
+    def find(
+        self,
+        headers: Mapping[str, Sequence[str]],
+        needed: Mapping[str, str] | None = None,
+        taken: Collection[int | None] = (),
+    ) -> dict[str, int]:
+        """Each role's column, by the first of its patterns that a header matches.
+
+        A role in `needed` must have exactly one, and is given with a header to suggest.
+        """
+        columns: dict[str, int] = {}
+        for role, patterns in headers.items():
+            choices = ({*self.matching(it)} - {*taken, *columns.values()} for it in patterns)
+            found = sorted(next(filter(None, choices), ()))
+            if (usual := (needed or {}).get(role)) and not found:
+                raise WrongKind(f"{self.name} has no {role} column; give it the header {usual}")
+            if usual and len(found) > 1:
+                both = f"columns {found[0] + 1} and {found[1] + 1} may both be the {role}"
+                raise InvalidInput(f"{self.name}: {both}; keep one, with the header {usual}")
+            if found:
+                columns[role] = found[0]
+        return columns
+
+    def mostly(self, at: int, test: Callable[[str], object]) -> bool:
+        cells = self.cells(at)[:9]
+        return 2 * sum(map(bool, map(test, map(str.lower, cells)))) > len(cells)
 
     def cells(self, at: int) -> list[str]:
         """A column's first cells, without the empty ones."""
@@ -153,22 +175,15 @@ def _header_line(rows: dict[int, list[str]], data: list[list[str]]) -> int:
     usual = _commonest(sum(map(bool, row)) for row in data)
 
     def likeness(at: int) -> tuple[int, int]:
-        return min(len(set(rows[at]) - {""}), usual), sum(
-            map(bool, map(_USUAL_NAME.search, rows[at]))
-        )
+        usual_names = sum(map(bool, map(_USUAL_NAME.search, rows[at])))
+        return min(len(set(rows[at]) - {""}), usual), usual_names
 
     def is_wordy(row: list[str]) -> bool:
-        if row[0].lower() in ("time", "timestamp"):  # Machines may be known by number.
-            return True
-        has_value = (
-            re.fullmatch(r"[-+$]?\d[\d.,:/ TZ+-]*[a-zA-Z%]{0,3}|(?i:n/a|nan|null)", it)
-            for it in row
-        )
-        return not any(has_value)
+        # Machines may be known by number.
+        return row[0].lower() in ("time", "timestamp") or not any(map(_VALUE.fullmatch, row))
 
-    full = [
-        at for at, row in rows.items() if sum(map(bool, row)) >= max(usual - 1, min(usual, 2), 1)
-    ]
+    least = max(usual - 1, min(usual, 2), 1)
+    full = [at for at, row in rows.items() if sum(map(bool, row)) >= least]
     first_values = [at for at in full if not is_wordy(rows[at])]
     # Words far down among the values are a failed sample.
     wordy = [at for at in full if is_wordy(rows[at]) and sum(it < at for it in first_values) < 6]

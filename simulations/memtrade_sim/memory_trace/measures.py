@@ -42,8 +42,8 @@ _OTHER_THING = re.compile(
 OTHER_FILE = re.compile("(?i)swap|gpu|heap|cpu|disk")
 # Nor are the series that sum others up.
 SUMMARY = re.compile(
-    r"(?i)(\w+ )?(avg|average|mean|median|m(ax|in)(imum)?|totals?|sum|all|limits?|requests?)"
-    r"([ (].*)?|p(50|75|9\d)"
+    r"(?i)(\w+ )?(avg|average|mean|median|m(ax|in)(imum)?|totals?|sum|all|overall|limits?|requests?"
+    r"|quota|threshold|count|std ?dev)([ (:].*|_(of|all|usage|used|mem).*)?|p(50|75|9\d)|\d+th .*"
 )
 
 

@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 
 from memtrade_broker.files.cells import Floats, quantities, split_quantity
-from memtrade_broker.files.sources import WrongKind
 from memtrade_broker.files.table import Table
 from memtrade_protocol.errors import InvalidInput
 from memtrade_protocol.units import MIB, parse_size
@@ -109,14 +108,12 @@ def _from_table(table: Table) -> list[Point | None]:
         for role in columns.keys() & {"name", "policy"}:
             rows[role] = part[columns[role]].fillna("").str.strip()
         if "rate" in columns:
-            rows["rate"] = table.numbers(part[columns["rate"]]) * (
-                1000 if "kqps" in labels["rate"] else 1
-            )
+            rate_unit = 1000 if "kqps" in labels["rate"] else 1
+            rows["rate"] = table.numbers(part[columns["rate"]]) * rate_unit
         rows["size"], counts_objects = _sizes(table, part[columns["size"]], labels["size"])
         rows = rows[(rows["size"] >= 0) & ~rows["name"].str.fullmatch(_SUMMARY)]
-        rows["ratio"] = _miss_ratios(
-            table, part[columns["ratio"]][rows.index], labels["ratio"], rows
-        )
+        ratios = part[columns["ratio"]][rows.index]
+        rows["ratio"] = _miss_ratios(table, ratios, labels["ratio"], rows)
         rows = rows[rows["ratio"].between(0, 1)]
         points += [None] * (len(part) - len(rows))
         points += [
@@ -127,35 +124,12 @@ def _from_table(table: Table) -> list[Point | None]:
 
 
 def _columns(table: Table) -> dict[str, int]:
-    columns: dict[str, int] = {}
-    for role, patterns in _HEADERS.items():
-        choices = (
-            [at for at in table.matching(it) if at not in columns.values()] for it in patterns
-        )
-        found = next(filter(None, choices), [])
-        if len(found) > 1 and (role == "ratio" or (role == "size" and columns)):
-            raise InvalidInput(
-                f"{table.name}: columns {found[0] + 1} and {found[1] + 1} may both be the "
-                f"{role}; keep one, and give each curve its own rows with a name column"
-            )
-        if found:
-            columns[role] = found[0]
     if not any(table.header) and table.sample:  # A size and then a ratio, with or without a name.
         filled = {at: bool(split_quantity(it)[0]) for at, it in enumerate(table.sample[0]) if it}
         if sum(filled.values()) == 2 and len(filled) <= 3:
-            columns = dict(
-                zip(
-                    ("size", "ratio", "name"),
-                    sorted(filled, key=lambda at: -filled[at]),
-                    strict=False,
-                )
-            )
-    if missing := [role for role in ("size", "ratio") if role not in columns]:
-        raise WrongKind(
-            f"{table.name} has no {' or '.join(missing)} column; give libCacheSim results, or a "
-            "table with the columns size and miss_ratio (or hit_ratio)"
-        )
-    return columns
+            in_order = sorted(filled, key=lambda at: -filled[at])
+            return dict(zip(("size", "ratio", "name"), in_order, strict=False))
+    return table.find(_HEADERS, {"ratio": "miss_ratio or hit_ratio", "size": "size_mib"})
 
 
 def _sizes(table: Table, cells: pd.Series, label: str) -> tuple[Floats, bool]:
@@ -164,9 +138,8 @@ def _sizes(table: Table, cells: pd.Series, label: str) -> tuple[Floats, bool]:
     if units is None and re.search(_COUNT, label):
         return numbers, True
     stated = re.search(rf"(?:\b|_|size)({_UNIT})\W*$", label)
-    if "%" in label or (
-        "%" in units if units is not None else not (stated or (numbers >= MIB).any())
-    ):
+    is_unclear = "%" in units if units is not None else not (stated or (numbers >= MIB).any())
+    if is_unclear or "%" in label:
         raise InvalidInput(
             f"{table.name}: the unit of the sizes is not clear; name the column size_bytes, "
             "size_mib, size_gib or objects"
@@ -188,12 +161,8 @@ def _miss_ratios(table: Table, cells: pd.Series, label: str, rows: pd.DataFrame)
             "or put % in the header if they are percentages"
         )
     ratios = numbers / np.where(in_percent | (units == "%"), 100, 1)
-    curves = (
-        rows.assign(ratio=ratios)[ratios <= 1]
-        .groupby(["name", "size"])["ratio"]
-        .min()
-        .groupby("name")
-    )
+    best = rows.assign(ratio=ratios)[ratios <= 1].groupby(["name", "size"])["ratio"].min()
+    curves = best.groupby("name")
     changes = curves.last() - curves.first()
     rising = (changes > NOISE_RATIO).sum() - (changes < -NOISE_RATIO).sum()
     hits = "hit" in label and "miss" not in label if label else rising > 0

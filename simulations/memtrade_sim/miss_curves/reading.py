@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from memtrade_broker.files.sources import WrongKind, natural_order, open_sources
+from memtrade_broker.files.sources import Source, natural_order, read_each
 from memtrade_protocol.errors import InvalidInput
 from memtrade_sim.miss_curves.curves import (
     DEFAULT_OBJECT_BYTES,
@@ -61,24 +61,21 @@ def read_miss_curves(
 
 def _read_files(path: Path | str) -> _Reading:
     reading = _Reading()
-    complaint = None
-    for source in open_sources(path):
-        try:
-            if is_statistics(text := "".join(source.blocks())):
-                reading.clusters |= clusters_from_text(text, source.name)
-                reading.statistics_name = Path(source.name).name
-                continue
-            found = points_from_text(text, source.name)
-        except WrongKind as error:
-            complaint = complaint or error
-            reading.dropped["file(s) without curves"] += 1
-            continue
-        reading.points.extend(point for point in found if point)
-        reading.dropped["unreadable"] += found.count(None)
+
+    def read(source: Source) -> list[Point | None]:
+        if not is_statistics(text := "".join(source.blocks())):
+            return points_from_text(text, source.name)
+        reading.clusters |= clusters_from_text(text, source.name)
+        reading.statistics_name = Path(source.name).name
+        return []
+
+    found, skipped = read_each(path, read)
+    reading.points = [point for file in found for point in file if point]
+    reading.dropped["unreadable"] += sum(map(len, found)) - len(reading.points)
+    reading.dropped["file(s) without curves"] += len(skipped)
     if not reading.points:
-        raise complaint or InvalidInput(
-            f"{path} has no row with a size and a ratio from 0 to 1; name a file of curves"
-        )
+        fault = f"{path} has no row with a size and a ratio from 0 to 1; name a file of curves"
+        raise skipped[0] if skipped else InvalidInput(fault)
     return reading
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from memtrade_broker.files.sources import WrongKind, open_sources
+from memtrade_broker.files.sources import read_each
 from memtrade_broker.pricing.spot.catalog import read_instance_sizes
 from memtrade_broker.pricing.spot.ec2 import Ec2
 from memtrade_broker.pricing.spot.history import (
@@ -48,17 +48,12 @@ def read_records(
     path: Path | str, dropped: Counter[str], day_first: bool | None = None
 ) -> list[SpotRecord]:
     """Never empty. What is left out is counted in `dropped`."""
-    records: list[SpotRecord] = []
-    complaint = None
-    for source in open_sources(path):
-        try:
-            found = records_from_text("".join(source.blocks()), source.name, day_first)
-        except WrongKind as error:
-            complaint = complaint or error
-            dropped["file(s) without spot prices"] += 1
-            continue
-        records.extend(record for record in found if record)
-        dropped["unreadable"] += found.count(None)
+    found, skipped = read_each(
+        path, lambda it: records_from_text("".join(it.blocks()), it.name, day_first)
+    )
+    records = [record for file in found for record in file if record]
+    dropped["unreadable"] += sum(map(len, found)) - len(records)
+    dropped.update(["file(s) without spot prices"] * len(skipped))
     if records:
         return records
     if dropped["unreadable"]:
@@ -66,7 +61,7 @@ def read_records(
             f"none of the {dropped['unreadable']:,} rows of {path} has both a time and a price "
             "above zero; check those columns"
         )
-    raise complaint or InvalidInput(f"{path} holds no spot prices; fetch a longer history")
+    raise InvalidInput(f"{path} holds no spot prices; fetch a longer history")
 
 
 def _types_in(records: Sequence[SpotRecord]) -> list[str]:

@@ -17,23 +17,24 @@ from memtrade_sim.memory_trace.shares import capacity_unit, memory_unit
 # Each of these may stand on a line of its own, or before a row, as `ts` and `pdsh` write them.
 _TIME = re.compile(r"[\s#=*\[-]*(.*\d\d:\d\d.*?|1\d{9}(?:\.\d+)?)[\s:=*\],-]*")
 _HOST = re.compile(r"(?i)[\s#=>*\[-]*([a-z][\w.-]*\w)(?: \|.*|[\s:=<*\]-]*)")
-_FREE = re.compile(r"(?im)(?<!\S)[^\W\d]+ ?:((?:[ \t]*\d[\d.,]*+(?:[KMGT]i?|B)?){6,7})[ \t]*$")
-_KUBECTL = re.compile(
-    r"(?<!\S)((?:(?!\d+\s)[a-z0-9][\w.-]*[ \t]+){1,3})"
-    r"\d+m\s+(?:\d+%\s+)?(\d+[KMG]i)(?:[ \t]+(\d+)%)?"
+FREE = r"(?im)(?<!\S)[^\W\d]+\s?:((?:[ \t\xa0]*\d[\d.,]*+(?:[KMGT]i?|B)?){6,7})[ \t]*$"
+VMSTAT = r"\br\s+b\s+swpd\s+\S+\s+(\S+)\s+\S+((?:[ \t\xa0]+[a-z]{2}\b)+)(.*)"
+KUBECTL = (
+    r"(?<!\S)((?:(?!\d+\s)[a-z0-9][\w.-]*[ \t\xa0]+){1,3})"
+    r"\d+(?:m\s+|m?\s+\d+%\s+)(\d+[KMG]i)(?:[ \t]+(\d+)%)?"
 )
 
 
-def read_free(file: File, into: Readings) -> str | None:
+def read_free(file: File, into: Readings) -> None:
     """Its words are translated, so the columns go by position: only memory's row has so many."""
-    if not _FREE.search(file.head):
-        return None
-    for host, rows in _rows(_FREE, file, into).groupby("host"):
+    for host, rows in _rows(FREE, file, into).groupby("host"):
         cells = np.array([[*it[:3], *it[-3:]] for it in map(str.split, rows[0])]).T
         total, used, free, _, buffers, last = (printed_sizes(it, 1) for it in cells)
         unit = "bytes"
         if cells[0][0][-1].isdigit():
             unit = capacity_unit(f"the total in {file.name}", total, into.options.unit)
+            if unit == "bytes" and not into.options.unit and ((total + free) % 1024).any():
+                unit = "KiB"  # The kernel counts in KiB, so this is a machine of terabytes.
         if 4 * np.count_nonzero(abs(np.diff(total)) > total[1:] / 10) > len(total) > 3:
             raise InvalidInput(f"{file.name} has several machines' totals; give each its own file")
         columns = {Measure("available", "available", unit): last}
@@ -41,48 +42,35 @@ def read_free(file: File, into: Readings) -> str | None:
         adds_up = "avail" not in file.head and (abs(total - used - free) <= total / 1000).all()
         if adds_up or re.search(r"-/\+|buffers +cached", file.head):
             columns = {Measure("free + buffers + cached", "available", unit): free + buffers + last}
-        into.add(
-            host, _seconds(rows, file, into), columns | {Measure("total", "capacity", unit): total}
-        )
-    return "free"
+        columns[Measure("total", "capacity", unit)] = total
+        into.add(host, _seconds(rows, file, into), columns)
 
 
-def read_vmstat(file: File, into: Readings) -> str | None:
+def read_vmstat(file: File, into: Readings) -> None:
     """It gives neither the machine's size nor, since -S changes it, its unit."""
-    header = re.search(r"\br\s+b\s+swpd\s+\S+\s+(\S+)\s+\S+((?:[ \t]+[a-z]{2}\b)+)(.*)", file.head)
-    if not header:
-        return None
-    last_columns = rf"(?:\s+\d+){{{len(header[2].split())}}}(?:\s+(\d+-.*))?\s*$"
-    rows = _rows(
-        re.compile(r"(?<!\S)(?:\d+\s+){3}(\d+)\s+(\d+)\s+(\d+)" + last_columns), file, into
-    )
+    second, others, zone = re.findall(VMSTAT, file.head)[0]
+    last_columns = rf"(?:\s+\d+){{{len(others.split())}}}(?:\s+(\d+-.*))?\s*$"
+    rows = _rows(r"(?<!\S)(?:\d+\s+){3}(\d+)\s+(\d+)\s+(\d+)" + last_columns, file, into)
     if rows[3].any():
-        rows["time"] = rows[3] + " " + header[3].strip()
+        rows["time"] = rows[3] + " " + zone.strip()
     free, buffers, cache = rows[[0, 1, 2]].to_numpy(float).T
-    size, peak = into.options.capacity_bytes, np.max(free + buffers + cache)
-    unit = (
-        memory_unit(file.name, peak, size, may_be_share=False)
-        if size and not into.options.unit
-        else "KiB"
-    )
+    unit, size = "KiB", into.options.capacity_bytes
+    if size and not into.options.unit:
+        unit = memory_unit(file.name, np.max(free + buffers + cache), size, may_be_share=False)
     columns = {Measure("free + buff + cache", "available", unit): free + buffers + cache}
-    if header[1].lower().startswith("ina"):  # With -a. Inactive memory is partly programs' own.
+    if second.lower().startswith("ina"):  # With -a. Inactive memory is partly programs' own.
         columns = {Measure("free", "free", unit): free}
     into.add(rows["host"], _seconds(rows, file, into), columns)
-    return "vmstat"
 
 
-def read_kubectl_top(file: File, into: Readings) -> str | None:
+def read_kubectl_top(file: File, into: Readings) -> None:
     """Nodes, with their use as a percentage of what pods may have; or pods, with no size."""
-    if not _KUBECTL.search(file.head):
-        return None
-    rows = _rows(_KUBECTL, file, into)
+    rows = _rows(KUBECTL, file, into)
     names = rows["host"] = rows[0].str.split().str.join("/")
     used, percent = printed_sizes(rows[1], 1), rows[2].to_numpy(float)
     # kubectl cuts the decimals off; tools that imitate it round.
     size = capacity_from_percent("MEMORY / MEMORY%", names, used, percent - 0.5, percent + 1, into)
     into.add(names, _seconds(rows, file, into), {Measure("MEMORY", "used", "bytes"): used} | size)
-    return "kubectl top"
 
 
 def printed_sizes(cells: Any, plain_bytes: int) -> Floats:
@@ -115,10 +103,11 @@ def capacity_from_percent(
     }
 
 
-def _rows(pattern: re.Pattern[str], file: File, into: Readings) -> pd.DataFrame:
+def _rows(row_pattern: str, file: File, into: Readings) -> pd.DataFrame:
     """Each row's groups, with the last time and host above it, and kubectl's headers so far."""
     rows, time, host, rounds = [], "", file.machine, 0
-    for line in file.text.split("\n"):
+    pattern = re.compile(row_pattern)
+    for line in file.lines():
         row = pattern.search(line)
         beside = line[: row.start()] if row else line
         rounds += "MEMORY(bytes)" in line
@@ -132,9 +121,8 @@ def _rows(pattern: re.Pattern[str], file: File, into: Readings) -> pd.DataFrame:
             into.drop("that cannot be read", 1)
     if not rows:
         raise WrongKind(f"{file.name} has a header but no rows; check the export")
-    return pd.DataFrame(
-        rows, columns=["time", "host", "round", *range(pattern.groups)], dtype=object
-    )
+    columns = ["time", "host", "round", *range(pattern.groups)]
+    return pd.DataFrame(rows, columns=columns, dtype=object)
 
 
 def _seconds(rows: pd.DataFrame, file: File, into: Readings) -> Floats:

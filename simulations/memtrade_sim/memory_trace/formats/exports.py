@@ -16,24 +16,14 @@ from memtrade_sim.memory_trace.readings import Readings
 Found = tuple[Labels, Any, Any]
 
 
-def read_prometheus(file: File, into: Readings) -> str | None:
+def read_prometheus(file: File, into: Readings) -> None:
     """A range query's answer, or the bare list of series that promtool prints."""
-    results: list[Any] = []
-    for document in file.documents:
-        match document:
-            case {"status": "error", "error": error}:
-                raise InvalidInput(f"{file.name} holds an error from Prometheus: {error!r}")
-            case {"data": {"result": [*series]}} | {"result": [*series]}:
-                results += series
-            case {"metric": dict()}:
-                results.append(document)
-            case _:
-                return None
-    return (
-        _add(file, prometheus_series(results, file.name), into, "Prometheus")
-        if file.documents
-        else None
-    )
+    results = []
+    for it in file.documents():
+        if "error" in it:
+            raise InvalidInput(f"{file.name} holds an error from Prometheus: {it['error']!r}")
+        results += it.get("data", it).get("result", [it])
+    _add(file, prometheus_series(results, file.name), into)
 
 
 def prometheus_series(results: list[Any], where: str) -> list[Any]:
@@ -48,52 +38,33 @@ def prometheus_series(results: list[Any], where: str) -> list[Any]:
         raise WrongKind(f"{where} is not the answer to a Prometheus range query") from error
 
 
-def read_cloudwatch(file: File, into: Readings) -> str | None:
+def read_cloudwatch(file: File, into: Readings) -> None:
     """`aws cloudwatch get-metric-data` or `get-metric-statistics`, one page or several."""
-    if not (file.is_json and re.search('"(MetricDataResults|Datapoints)"', file.head)):
-        return None
-    series: list[Found] = []
-    try:
-        for document in file.documents:
-            results = document.get("MetricDataResults", [document])
-            labels = Counter(it["Label"] for it in results)
-            for it in results:
-                if points := it.get("Datapoints"):
-                    is_free = re.search("(?i)avail|free", it["Label"])
-                    best = next(
-                        key
-                        for key in (
-                            "Minimum" if is_free else "Maximum",
-                            "Average",
-                            "Maximum",
-                            "Minimum",
-                        )
-                        if key in points[0]
-                    )
-                    it = it | {
-                        "Timestamps": [p["Timestamp"] for p in points],
-                        "Values": [p[best] for p in points],
-                    }
-                # Queries that differ only in their dimensions may come with one label.
-                name = {NAME: str(it["Label"])} | (
-                    {"host": str(it["Id"])} if labels[it["Label"]] > 1 else {}
-                )
-                times, values = np.array([it.get("Timestamps", []), it.get("Values", [])], object)
-                series.append((name, into.calendar.seconds(times), values.astype(float)))
-        if file.documents[-1].get("NextToken"):
-            into.note(f"{file.name} ends with a NextToken, so later pages may be missing")
-    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, StopIteration) as error:
-        raise WrongKind(
-            f"{file.name} is not a whole CloudWatch answer of averages, minima or maxima"
-        ) from error
-    return _add(file, [it for it in series if len(it[1])], into, "CloudWatch")
+    series = []
+    for page in file.documents():
+        results = page.get("MetricDataResults", [page])
+        labels = Counter(it["Label"] for it in results)
+        for it in results:
+            samples = list(zip(it.get("Timestamps", []), it.get("Values", []), strict=True))
+            worst = "Minimum" if re.search("(?i)avail|free", it["Label"]) else "Maximum"
+            for point in it.get("Datapoints", []):
+                statistic = worst if worst in point else "Average"
+                samples.append((point["Timestamp"], point[statistic]))
+            # Queries that differ only in their dimensions may come with one label.
+            host = {"host": str(it["Id"])} if labels[it["Label"]] > 1 else {}
+            if samples:
+                times, values = zip(*samples, strict=True)
+                seconds = into.calendar.seconds(times)
+                series.append(({NAME: it["Label"]} | host, seconds, np.array(values, float)))
+    if page.get("NextToken"):
+        into.note(f"{file.name} ends with a NextToken, so later pages may be missing")
+    _add(file, series, into)
 
 
-def _add(file: File, series: list[Found], into: Readings, format_name: str) -> str:
+def _add(file: File, series: list[Any], into: Readings) -> None:
     if not series:
         raise WrongKind(f"{file.name} holds no samples; check the query and its time range")
     if not (found := identify({-at: it[0] for at, it in enumerate(series)}, file.name, into)):
         raise no_memory(file.name, (it[0].get(NAME, "its unnamed series") for it in series))
     for key, (machine, measure) in found.items():
         into.add(machine or file.machine, series[-key][1], {measure: series[-key][2]})
-    return format_name

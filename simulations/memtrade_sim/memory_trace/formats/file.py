@@ -1,6 +1,8 @@
 """One file, in each shape that a reader may want: text, JSON or a table."""
 
 import re
+from collections import defaultdict
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -11,43 +13,45 @@ from memtrade_sim.memory_trace.readings import machine_of_file
 
 
 class File:
-    """Any reader may look at `head`, `documents` and the table's header. One then reads on."""
+    """Any reader may look at `head` and the table's header. One then reads on."""
 
     def __init__(self, source: Source, decimal: str | None) -> None:
         self.name, self.machine, self.decimal = source.name, machine_of_file(source.name), decimal
         rest = source.blocks()
-        self._first = next(rest, "")
-        self.blocks, self._rest = chain([self._first], rest), rest
-        self.head = self._first[: 1 << 16].replace("\xa0", " ")
-        self.is_json = is_json(self.head)
+        self.blocks = chain([first := next(rest, "")], rest)
+        self.head, self.is_json = first[: 1 << 16], is_json(first[: 1 << 16])
         if re.match(r"(?i)\s*<(!doctype|html|\?xml)", self.head):
             raise WrongKind(f"{self.name} is a web page or XML; export the data as CSV or JSON")
 
-    @cached_property
-    def text(self) -> str:
-        return "".join(self.blocks).replace("\xa0", " ")
+    def lines(self) -> Iterator[str]:
+        return (it for block in self.blocks for it in block.replace("\xa0", " ").split("\n"))
 
-    @cached_property
+    def sections(self, header_line: str) -> Iterator[tuple[str, str]]:
+        """Of a file that has several tables: a header, and some of the rows under it."""
+        header = ""
+        for block in self.blocks:
+            pieces, bodies = [header, *re.split(header_line, block)], defaultdict(list)
+            for header, body in zip(pieces[::2], pieces[1::2], strict=True):
+                bodies[header].append(body)
+            yield from ((it, "".join(bodies[it])) for it in bodies if it)
+
     def documents(self) -> list[Any]:
-        """Lists are opened. Empty unless the file is JSON."""
-        found = json_documents(self.text, self.name) if self.is_json else ()
+        """Lists are opened."""
+        found = json_documents("".join(self.blocks), self.name)
         return [it for each in found for it in (each if isinstance(each, list) else [each])]
 
     @cached_property
     def table(self) -> Table:
         if not self.is_json:
-            return Table(self.name, chain([self._first], self._rest), self.decimal)
+            return Table(self.name, self.blocks, self.decimal)
         records = []
-        for document in self.documents:
+        for document in self.documents():
             match document:
-                case {"result": {"labels": [*names], "data": [*rows]}} | {
-                    "labels": [*names],
-                    "data": [*rows],
-                }:  # netdata's.
+                case {"labels": [*_], "data": [*_]} | {"result": {"labels": [*_], "data": [*_]}}:
+                    chart = document if "labels" in document else document["result"]  # netdata's.
+                    names, rows = [*map(str, chart["labels"])], chart["data"]
                     records += [
-                        dict(zip(map(str, names), it, strict=False))
-                        for it in rows
-                        if isinstance(it, list)
+                        dict(zip(names, it, strict=False)) for it in rows if type(it) is list
                     ]
                 case dict() if not any(isinstance(it, dict | list) for it in document.values()):
                     records.append(document)

@@ -1,8 +1,7 @@
 """Which columns of a table hold the time, the machine and, if rows name one, the metric."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
-from itertools import chain
+from collections.abc import Collection
 from typing import NamedTuple
 
 from memtrade_broker.files.cells import Calendar, split_quantity
@@ -12,19 +11,18 @@ from memtrade_sim.memory_trace.measures import measure_of, unit_in
 from memtrade_sim.memory_trace.readings import Readings
 
 SECONDS_BY_UNIT = {r"ms|millis\w*": 1e-3, "mins?|minutes?": 60, "hours?": 3600, "days?": 86_400}
+_TIME = r"(time ?stamp|date ?time|time|ts|t)( .*)?"
+_ELAPSED = f".* time|date|(elapsed )?(secs?|seconds?|{'|'.join(SECONDS_BY_UNIT)})"
 # Headers, each list in order of preference.
-_TIME = [
-    r"(time ?stamp|date ?time|time|ts|t)( .*)?",
-    r"(.* )?(time ?stamp|date ?time|time|date)( .*)?",
-]
-_ELAPSED = f"(elapsed )?(secs?|seconds?|{'|'.join(SECONDS_BY_UNIT)})"
+_HEADERS = {
+    "value": [r"(counter|metric)? ?value|val", "avg|average|mean", "max|maximum"],
+    "metric": [r"metric ?(name|id)?|series|field|counter ?(name)?|item|variable"],
+}
 _MACHINE = [
     r"(machine|host|instance|node|server|vm|computer) ?(name|id)?",
     r".*(machine|host|instance|node|server|vm|computer) ?(name|id)",
     r"fqdn|ip( address)?|(name|entity|resource|device|system|pod|container) ?(name|id)?",
 ]
-_METRIC = [r"metric ?(name|id)?|series|field|counter ?(name)?|item|variable", "name|key"]
-_VALUE = [r"(counter|metric)? ?value|val", "avg|average|mean", "max|maximum"]
 
 
 class Layout(NamedTuple):
@@ -38,66 +36,47 @@ class Layout(NamedTuple):
 
 
 def find_layout(table: Table, into: Readings, ignored: Collection[int] = ()) -> Layout:
-    times = _times(table, into)
-    free = [at for at in range(len(table.header)) if at not in [*times, *ignored]]
-
-    def first(patterns: Iterable[str]) -> int | None:
-        return next((at for it in patterns for at in table.matching(it) if at in free), None)
-
-    machine = next(iter(_flagged(table, into, "machine")), None)
-    free = [at for at in free if at != machine]
-    value, metric = first(_VALUE), first(_METRIC[:1])
+    times, flagged = _times(table, into, ignored), _flagged(table, into, "machine")
+    found = table.find(_HEADERS, taken=(taken := [*times, *ignored, *flagged]))
     # A column of names may as well name machines.
-    named = first(_METRIC[1:])
-    if metric is None and named is not None:
-        metric = named if any("{" in it or into.measure(it) for it in table.cells(named)) else None
-    metric = None if value is None else metric
-    free = [at for at in free if at != metric]
+    named = (at for at in table.matching("name|key") if at not in taken)
+    metrics = (at for at in named if any("{" in it or into.measure(it) for it in table.cells(at)))
+    metric = found.get("metric", next(metrics, None)) if "value" in found else None
+    machine = next(iter(flagged), None)
     if machine is None and not into.is_flagged("machine", "none"):
-        machine = first(_MACHINE)
-    free = [at for at in free if at != machine]
-    is_word = (at for at in free if _mostly(table, at, lambda it: not split_quantity(it)[0]))
+        machine = table.find({"machine": _MACHINE}, taken=[*taken, metric]).get("machine")
+    free = [at for at in range(len(table.header)) if at not in [*taken, metric, machine]]
+    is_word = (at for at in free if table.mostly(at, lambda it: not split_quantity(it)[0]))
     texts = [at for at in is_word if not measure_of(table.header[at])]
     values = [at for at in free if at not in texts and (table.header[at] or table.cells(at))]
-    return Layout(times, machine, metric, values if metric is None else [value or 0], texts)
+    return Layout(times, machine, metric, values if metric is None else [found["value"]], texts)
 
 
 def _flagged(table: Table, into: Readings, role: str) -> list[int]:
     return [at for at, it in enumerate(table.header) if into.is_flagged(role, it, str(at + 1))]
 
 
-def _times(table: Table, into: Readings) -> list[int]:
+def _times(table: Table, into: Readings, ignored: Collection[int]) -> list[int]:
     every = [at for at, it in enumerate(table.header) if not (measure_of(it) or unit_in(it))]
     is_clock = re.compile(r"(?i)\d\d?:\d\d(:[\d.,]+)? ?([ap]m)?").fullmatch
-    clocks = [at for at in every if _mostly(table, at, is_clock)]
-    others = set(every) - set(clocks)
-    choices = chain(
-        _flagged(table, into, "time"),
-        table.matching(_TIME[0]),
-        _dated(table, others),
-        table.matching(_TIME[1]),
-        table.matching(_ELAPSED),
-    )
-    if (at := next(filter(others.__contains__, choices), None)) is not None:
-        if _mostly(table, at, re.compile(r"\d[.,]\d{1,5}E\+(09|1\d)").fullmatch):
-            raise InvalidInput(
-                f"{table.name} has times cut to a few digits, such as {table.cells(at)[0]}; "
-                "format their column as whole numbers, and save it again"
-            )
-        return [at] if _mostly(table, at, re.compile(r":|^\d{9}").search) else [at, *clocks[:1]]
-    if clocks:
+    clocks = [at for at in every if table.mostly(at, is_clock)]
+    others = [at for at in every if at not in [*clocks, *ignored]]
+    found = [at for at in _flagged(table, into, "time") + table.matching(_TIME) if at in others][:1]
+    found = found or [at for at in others if table.mostly(at, _is_date)]
+    found = found or [at for at in table.matching(_ELAPSED) if at in others]
+    if len(found) > 1:
+        both = " and ".join(repr(table.header[at] or at + 1) for at in found[:2])
+        raise InvalidInput(f"{table.name}: {both} may both be the time; pass --column time=NAME")
+    if clocks and not found:
         raise InvalidInput(f"{table.name} has times of day only; add the dates")
-    return []
+    if found and table.mostly(found[0], re.compile(r"\d[.,]\d{1,5}e\+(09|1\d)").fullmatch):
+        raise InvalidInput(
+            f"{table.name} has times cut to a few digits, such as {table.cells(found[0])[0]}; "
+            "format their column as whole numbers, and save it again"
+        )
+    is_whole = found and table.mostly(found[0], re.compile(r":|^\d{9}").search)
+    return found if is_whole else found + clocks[:1]
 
 
-def _dated(table: Table, columns: set[int]) -> Iterator[int]:
-    """The columns of dates, with those that vary before one such as a time of booting."""
-    for at in sorted(columns, key=lambda at: (len(set(table.cells(at))) == 1, at)):
-        cells = table.cells(at)[:9]
-        if 2 * sum(1e9 < it < 2.1e9 for it in Calendar().seconds(cells)) > len(cells):
-            yield at
-
-
-def _mostly(table: Table, at: int, test: Callable[[str], object]) -> bool:
-    cells = table.cells(at)[:9]
-    return 2 * sum(map(bool, map(test, cells))) > len(cells)
+def _is_date(cell: str) -> bool:
+    return bool(1e9 < Calendar().seconds([cell.upper()])[0] < 2.1e9)

@@ -41,31 +41,34 @@ def identify(
         for key in _widest_cgroups(series)
         if (measure := into.measure(names[key], str(key)))
     }
-    if any(measure.role != "capacity" for _, measure in found.values()):
+    bare = (key for key in names if may_be_machines and names[key] and len(series[key]) == 1)
+    legends = {key: names[key] for key in bare}
+    uses = [measure for _, measure in found.values() if measure.role != "capacity"]
+    # Beside a column for each machine, "avg usage" sums them up.
+    is_summary = all(it.rank[0] == 1 and SUMMARY.fullmatch(it.label) for it in uses)
+    if uses and not (is_summary and len(legends) > len(found) + 1):
         return found
-    legends = {
-        key: it for key, it in names.items() if may_be_machines and it and len(series[key]) == 1
-    }
     if named := _split_legends(legends, is_about_memory(PurePosixPath(file).name)):
         return named
-    if measure := _unnamed_measure(file, into):
-        if measure.rank != FLAGGED and any(
-            is_other_thing(it) and not SUMMARY.fullmatch(it) for it in legends.values()
-        ):
-            return {}
-        for key, name in names.items():
-            # A column without a header could be anything, unless it is the only one.
-            if name.lower() == "value" or (
-                not name and (len(series[key]) > 1 or len(series) == 1 or NAME not in series[key])
-            ):
-                found[key] = machine_of(series[key], into), measure
-            elif key in legends and SUMMARY.fullmatch(name):
-                found[key] = name, measure  # Left out when it is added, with a note.
-            elif key in legends and key not in found:
-                machine, unit = re.split(
-                    r"$| ?[(\[](?=(?:%|[KMGT]i?B|bytes)[)\]]$)", name, maxsplit=1
-                )
-                found[key] = machine, measure._replace(unit=unit_in(unit) or measure.unit)
+    if not (measure := _unnamed_measure(file, into)):
+        return found
+    # "web free" and "CPU" are no machines, whatever the file's name says.
+    others = (it for key, it in legends.items() if key not in found and not SUMMARY.fullmatch(it))
+    if measure.rank != FLAGGED and any(
+        is_other_thing(it) or (" " in it and role_in(it) not in (None, measure.role))
+        for it in others
+    ):
+        return {}
+    for key, name in names.items():
+        # A column without a header could be anything, unless it is the only one.
+        is_unnamed = not name and (series[key].keys() != {NAME} or len(series) == 1)
+        if is_unnamed or name.lower() == "value":
+            found[key] = machine_of(series[key], into), measure
+        elif key in legends and SUMMARY.fullmatch(name):
+            found[key] = name, measure  # Left out when it is added, with a note.
+        elif key in legends and key not in found:
+            machine, unit = re.split(r"$| ?[(\[](?=(?:%|[KMGT]i?B|bytes)[)\]]$)", name, maxsplit=1)
+            found[key] = machine, measure._replace(unit=unit_in(unit) or measure.unit)
     return found
 
 
@@ -75,20 +78,16 @@ def _split_legends(legends: Mapping[Key, str], is_memory: bool) -> dict[Key, tup
     for key, legend in legends.items():
         words = [it for it in re.split(r":?\s+", legend) if it != "-"]
         halves = [(words[:at], words[at:]) for at in range(1, len(words))]
-        for machine, label in (
-            map(" ".join, it) for it in [*halves, *(it[::-1] for it in reversed(halves))]
-        ):
+        halves += [it[::-1] for it in reversed(halves)]
+        for machine, label in (map(" ".join, it) for it in halves):
             if (is_memory or is_about_memory(label)) and (measure := measure_of(label)):
                 if "_" in label or not is_other_thing(machine):
                     found[key] = machine, measure
                 break
     machines = {machine for machine, measure in found.values() if measure.role != "capacity"}
     is_metric = any("_" in measure.label for _, measure in found.values())
-    return (
-        found
-        if (machines and is_metric) or len(machines) > 1 or re.search(r"\d", "".join(machines))
-        else {}
-    )
+    are_machines = is_metric or len(machines) > 1 or re.search(r"\d", "".join(machines))
+    return found if machines and are_machines else {}
 
 
 def _unnamed_measure(file: str, into: Readings) -> Measure | None:

@@ -1,4 +1,4 @@
-"""Any table with a row for each sample or metric, or a column for each machine, as Grafana's."""
+"""Any table with a row for each sample or metric, or a column for each machine or part of RAM."""
 
 import re
 from collections import Counter
@@ -25,17 +25,48 @@ from memtrade_sim.memory_trace.measures import (
     parse_unit,
 )
 from memtrade_sim.memory_trace.readings import Readings, groups
+from memtrade_sim.memory_trace.shares import capacity_unit
 
 TABLE = "Table"
+_RAM = ("free", "used", "cached", "buffers")
 _REMARK = r".*(stat|note|comment|remark|unit|day|date|time).*|result|table"
 
 
 def read_table(file: File, into: Readings) -> str:
-    layout = find_layout(file.table, into)
-    add_parts(file.table, layout, file.table.parts([layout.machine, layout.metric]), file, into)
-    if file.table.matching("memory capacity provisioned kb"):
+    table = file.table
+    if not table.sample:
+        only = f", only {file.head.strip()[:40]!r}" * bool(file.head.strip())
+        raise WrongKind(f"{table.name} has no rows of data{only}; check the export")
+    layout = find_layout(table, into)
+    parts = table.parts([layout.machine, layout.metric])
+    ram = [*table.find({it: [f"(memory |ram )?{it}"] for it in _RAM}).values()]
+    is_flagged = into.options.columns.keys() & {"used", "free"}
+    if len(ram) == len(_RAM) and sorted(ram) == layout.values and layout.times and not is_flagged:
+        for part in parts:
+            names = file.machine if layout.machine is None else part[layout.machine]
+            seconds = seconds_of(table, part, layout.times, into)
+            into.add(names, seconds, _netdata_sums(table, part[ram], into))
+        into.drop("with too many cells", table.overlong_rows)
+        return "netdata"
+    if not add_parts(table, layout, parts, file, into):
+        header = [it or str(at + 1) for at, it in enumerate(table.header)]
+        raise no_memory(table.name, header if layout.metric is None else table.cells(layout.metric))
+    if table.matching("memory capacity provisioned kb"):
         return "Grid Workloads Archive"
     return "Grafana" if re.search("-data(-|.csv)", file.name) else TABLE
+
+
+def _netdata_sums(table: Table, ram: pd.DataFrame, into: Readings) -> dict[Measure, Floats]:
+    """The chart system.ram, whose four parts add up to the memory, in MiB or in percent."""
+    found = [sizes_of(table, ram[at], Measure("system.ram", "used")) for at in ram]
+    (measure, used), total = found[1], np.sum([values for _, values in found], axis=0)
+    unit = measure.unit or ("percent" if (abs(total - 100) < 0.5).any() else "MiB")
+    if unit == "MiB" and (total > 2**24).any():  # The same chart from another tool.
+        unit = capacity_unit(table.name, total, into.options.unit)
+    sums = {Measure("free + cached + buffers", "available", unit): total - used}
+    if unit != "percent":
+        sums[Measure("free + used + cached + buffers", "capacity", unit)] = total
+    return sums
 
 
 def add_parts(
@@ -46,11 +77,8 @@ def add_parts(
     into: Readings,
     *,
     is_memory: bool = False,
-) -> None:
-    """`is_memory` says that the rows are known to be of memory, whatever their labels."""
-    if not table.sample:
-        only = f", only {file.head.strip()[:40]!r}" * bool(file.head.strip())
-        raise WrongKind(f"{table.name} has no rows of data{only}; check the export")
+) -> bool:
+    """False if there is no memory in them. `is_memory` says that a bare "used" is memory."""
     may_be_machines = layout.machine is None and bool(layout.times)
     is_found, counts = False, Counter[object]()
     for part in parts:
@@ -72,17 +100,13 @@ def add_parts(
             label, at, rows = series[key]
             if layout.metric is None and label and table.header.count(label) > 1:
                 raise InvalidInput(f"{table.name} has two columns named {label!r}; rename one")
-            names = (
-                machine or file.machine
-                if layout.machine is None
-                else part[layout.machine].iloc[rows]
-            )
-            cells = part[at].iloc[rows]
-            its_seconds = (
-                _in_order(names, len(cells), measure, counts, into)
-                if seconds is None
-                else seconds[rows]
-            )
+            cells, names = part[at].iloc[rows], machine or file.machine
+            if layout.machine is not None:
+                names = part[layout.machine].iloc[rows]
+            if seconds is None:
+                its_seconds = _in_order(names, len(cells), measure, counts, into)
+            else:
+                its_seconds = seconds[rows]
             if not (is_found or machine or "machine" in into.options.columns):
                 _refuse_hidden_machines(table, layout, part.iloc[rows].assign(time=its_seconds))
             if machine and layout.machine is None:  # A cell is left empty while its machine is off.
@@ -90,13 +114,11 @@ def add_parts(
             into.add(names, its_seconds, dict([sizes_of(table, cells, measure)]))
             is_found = True
     into.drop("with too many cells", table.overlong_rows)
-    if not is_found:
-        header = [it or str(at + 1) for at, it in enumerate(table.header)]
-        raise no_memory(table.name, header if layout.metric is None else table.cells(layout.metric))
-    for used in [*layout.times, layout.machine]:
+    for used in [*layout.times, layout.machine] if is_found else []:
         if used is not None:
             role = "the machine" if used == layout.machine else "the time"
             into.columns[f"{table.header[used] or used + 1!r} is {role}"] = None
+    return is_found
 
 
 def seconds_of(table: Table, part: pd.DataFrame, times: list[int], into: Readings) -> Floats:
@@ -153,19 +175,12 @@ def _refuse_hidden_machines(table: Table, layout: Layout, rows: pd.DataFrame) ->
     rows = rows.head(50_000).dropna(subset="time")
     key = ["time"] if layout.machine is None else ["time", layout.machine]
     repeats = rows.duplicated(key).sum()
-    numbered = [
-        at
-        for at in layout.values
-        if layout.machine is None
-        and rows[at].dtype.kind != "O"
-        and not measure_of(table.header[at])
-        and (rows[at] % 1 == 0).all()
-    ]
-    for at in sorted({*layout.texts, *numbered} - set(table.matching(_REMARK))):
+    numbered = [at for at in layout.values if not measure_of(table.header[at])]
+    choices = {*layout.texts, *(numbered if layout.machine is None else [])}
+    for at in sorted(choices - set(table.matching(_REMARK))):
         explains_repeats = 3 * repeats > len(rows) and not rows.duplicated([*key, at]).any()
-        if explains_repeats or (
-            layout.machine is None and at in layout.texts and rows[at].nunique() > 1
-        ):
+        varies = layout.machine is None and at in layout.texts and rows[at].nunique() > 1
+        if explains_repeats or varies:
             raise InvalidInput(
                 f"{table.name} may hold several machines, told apart by "
                 f"{table.header[at] or at + 1!r}; name their column with --column machine=NAME, "
