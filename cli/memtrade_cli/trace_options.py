@@ -124,9 +124,7 @@ class TraceFlags(NamedTuple):
         if self.until is not None:
             calendar = Calendar(self.day_first)
             until_seconds = float(calendar.seconds([self.until])[0])
-            if not 1e9 < until_seconds < 1e10 or (
-                calendar.orders_used and calendar.order() is None
-            ):
+            if not 1e9 < until_seconds < 1e10 or calendar.open_date:
                 raise InvalidInput(f"--until cannot be {self.until}; write it as 2025-04-03T12:00Z")
         headers = [it.partition(":") for it in self.header or []]
         if not all(name and colon for name, colon, _ in headers):

@@ -177,7 +177,7 @@ class TestOwnExports:
     def test_what_is_merged_or_left_out_is_reported(self, read, text, flags, note):
         assert note in "\n".join(read(text, **flags).describe())
 
-    def test_a_row_of_units_is_dropped_and_settles_nothing(self, read):
+    def test_a_row_of_units_is_no_sample(self, read):
         trace = read("time,host,used,total\nUTC,name,MB,MB\n" + f"{START},a,4096,16384\n" * 2)
         assert (shares(trace), sum(trace.dropped.values())) == ({"a": [0.75]}, 1)
         assert "fraction" not in "".join(trace.notes)
@@ -224,6 +224,10 @@ class TestOwnExports:
 
 
 class TestPrometheus:
+    def test_an_end_that_can_be_read_in_two_ways_is_refused(self):
+        with pytest.raises(InvalidInput, match="--until cannot be"):
+            load_trace("http://127.0.0.1", until="03/04/2025")
+
     def test_a_number_beyond_any_float_is_refused(self, read):
         result = [{"metric": {}, "values": [[10**400, "1"]]}]
         with pytest.raises(InvalidInput, match="not the answer"):

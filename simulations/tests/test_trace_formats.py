@@ -78,6 +78,35 @@ def test_a_damaged_row_of_sar_costs_only_itself(read):
     assert (found(trace), trace.dropped) == ({"db": (32, SHARES[1:])}, {"that cannot be read": 1})
 
 
+@pytest.mark.parametrize("memory", ["MEMORY(bytes)", "memory"])
+def test_steady_use_beside_a_percentage_is_no_size(read, memory):
+    text = f"NAME,{memory},MEMORY%\na,4096Mi,25%\nb,8192Mi,50%\na,8192Mi,50%\nb,8192Mi,50%\n"
+    assert found(read(text)) == {"a": (None, [0.75, 0.5]), "b": (None, [0.5, 0.5])}
+
+
+def test_sysstats_columns_keep_their_meaning_in_a_spreadsheet(read):
+    rows = lines(lambda time, gib: f"{time:%F %T};{';'.join(exports.sar_cells(gib))}")
+    text = f"Time;{';'.join(exports.SAR_NAMES).upper()}\n{rows.replace('.', ',')}"
+    assert found(read(text)) == {"export": (32, SHARES)}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "time,mem_used,unit\n0,48,GB\n",
+        "time,mem_used,mem_total\n,%,GB\n0,50,96\n",
+        "time,metric,value,unit\n0,mem_used,50,Percent\n0,mem_total,96,GB\n",
+    ],
+)
+def test_units_may_have_a_row_or_a_column_of_their_own(read, text):
+    assert found(read(text, capacity_bytes=96 * GIB)) == {"export": (96, [0.5])}
+
+
+def test_a_unit_holds_for_all_of_netdatas_parts(read):
+    text = "time,free,used,cache,buffers\n0,1024,4096,11008,256\n"
+    assert found(read(text, unit="KiB")) == {"export": (1 / 64, [0.75])}
+
+
 def test_kubectl_may_count_whole_cores(read):
     assert found(read("db 2 50% 8Gi 25%\n")) == {"db": (32, [0.75])}
 
@@ -151,6 +180,10 @@ def table(header, cells):
         (table("web-1,web-2", "12.5,3.5"), "cpu usage.csv", r"used=\*"),
         (table("web used,web free", "25,75"), "memory usage.csv", "which of time"),
         ("boot time,collected,mem %\n2025-01-01,2025-03-13 12:00,4\n", "a.csv", "--column time="),
+        (table("free,used,cached", "1024,4096,11264"), "ram.csv", "--capacity"),
+        (table("free,used,cached,buffers,cpu", "1024,4096,11008,256,1"), "ram.csv", "--capacity"),
+        ("time,rack,free,used,cached,buffers\n0,a,1,1,1,1\n0,b,1,1,1,1\n", "a.csv", "by 'rack'"),
+        (table("used_gb,total_gb", "1,2"), "storage.csv", "--column used="),
         (table("gpu_mem_used_pct", "12.5"), "a.csv", "--column used="),
         (table("heap memory used %,gpu memory used %", "1,2"), "a.csv", "--column used="),
         (table("mount,used_gb,total_gb", "/,1,2"), "a.csv", "--column used="),
@@ -194,7 +227,7 @@ def test_summaries_are_no_machines(read):
     assert found(read(text, "Memory usage.csv")) == {"web-1": (None, [0.75] * 3)}
 
 
-@pytest.mark.parametrize("summary", ["avg usage", "Total used", "stddev", "avg_all", "quota"])
+@pytest.mark.parametrize("summary", ["avg usage", "Total used", "stddev", "avg_all", "Avg."])
 def test_a_summary_does_not_stand_for_the_machines_beside_it(read, summary):
     trace = read(table(f"web,db,{summary}", "25,50,37"), "Memory usage.csv")
     assert found(trace) == {"db": (None, [0.5] * 3), "web": (None, [0.75] * 3)}

@@ -57,11 +57,8 @@ def _merged(samples: list[Samples]) -> list[Samples]:
     whole: dict[str, Samples] = {}
     for it in samples:
         if first := whole.get(it.name):
-            seconds, shares = (
-                np.r_[first.seconds, it.seconds],
-                np.r_[first.free_share, it.free_share],
-            )
-            it = first._replace(seconds=seconds, free_share=shares)
+            seconds = np.r_[first.seconds, it.seconds]
+            it = first._replace(seconds=seconds, free_share=np.r_[first.free_share, it.free_share])
         whole[it.name] = it
     return list(whole.values())
 

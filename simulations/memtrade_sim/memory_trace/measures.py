@@ -38,12 +38,14 @@ _WORD = re.compile(
 _OTHER_THING = re.compile(
     r"v?cpu[a-z]*|(gpu|numa)\d*|disk[a-z]*|net(work[a-z]*)?|swap[a-z]*|cached?|buffers?|heap|jvm"
     r"|load|commit[a-z]*|shared|slab|request[a-z]*|process[a-z]*|temp[a-z]*|pages?|price|cost"
+    r"|iops|latency"
 )
-OTHER_FILE = re.compile("(?i)swap|gpu|heap|cpu|disk")
+OTHER_FILE = re.compile("(?i)swap|gpu|heap|cpu|disk|storage|volume|filesystem")
 # Nor are the series that sum others up.
 SUMMARY = re.compile(
     r"(?i)(\w+ )?(avg|average|mean|median|m(ax|in)(imum)?|totals?|sum|all|overall|limits?|requests?"
-    r"|quota|threshold|count|std ?dev)([ (:].*|_(of|all|usage|used|mem).*)?|p(50|75|9\d)|\d+th .*"
+    r"|quota|threshold|count|std ?dev)([ (:].*|\.|_(of|all|usage|used|mem).*)?"
+    r"|p(50|75|9\d)|\d+th .*|cluster|fleet"
 )
 
 
@@ -97,7 +99,8 @@ def measure_of(label: str) -> Measure | None:
         return None
     if label == "machine_memory_bytes" or (role is None and _has("size|physical", words)):
         role = "capacity"
-    if unit in WHOLE_BY_UNIT and role in (None, "capacity"):
+    is_kubectl = label.lower() == "memory(bytes)"
+    if is_kubectl or (unit in WHOLE_BY_UNIT and role in (None, "capacity")):
         role = "used"
     peak = _has("max|maximum|peak", words) - _has("min|minimum", words)
     return Measure(label, role or "plain", unit, (

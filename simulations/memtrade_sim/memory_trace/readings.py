@@ -56,9 +56,8 @@ class Readings:
 
     def add(self, machines: Any, seconds: Floats, columns: Mapping[Measure, Any]) -> None:
         """`machines` is one name, or one for each row."""
-        for name, rows in (
-            [(machines, slice(None))] if isinstance(machines, str) else groups(machines)
-        ):
+        named = [(machines, slice(None))] if isinstance(machines, str) else groups(machines)
+        for name, rows in named:
             its_seconds = seconds[rows]
             if not name:
                 self.drop("without a machine", len(its_seconds))

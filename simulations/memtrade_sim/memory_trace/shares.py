@@ -1,5 +1,6 @@
 """Chooses each machine's measures, and turns them into its free share of memory."""
 
+import re
 from collections import defaultdict
 from itertools import permutations
 from typing import NamedTuple
@@ -36,10 +37,12 @@ def free_shares(readings: Readings) -> list[Samples]:
     """Takes the series out of `readings`, so that a large trace is not held twice."""
     alike: dict[object, Group] = defaultdict(list)
     unmeasured = []
-    for name in list(readings.series):
-        pieces = readings.series.pop(name)
-        joined = [Series(it, *map(np.concatenate, zip(*pieces[it], strict=True))) for it in pieces]
-        memories, size = _choose(joined, readings)
+    machines = {name: _joined(readings.series.pop(name)) for name in list(readings.series)}
+    # A plain "memory" can be the size only if it is steady on every machine.
+    plain = (it for each in machines.values() for it in each if it.measure.role == "plain")
+    varying = {it.measure for it in plain if len(np.unique(it.values)) > 1 + len(it.values) // 100}
+    for name, series in machines.items():
+        memories, size = _choose(series, varying, readings)
         if not memories:
             unmeasured.append(name.lstrip(FILE))
         for it in memories:
@@ -86,17 +89,23 @@ def memory_unit(label: str, peak: float, capacity_bytes: float, may_be_share: bo
     return fitting[-1]
 
 
-def _choose(series: list[Series], readings: Readings) -> tuple[list[Series], Series | None]:
+def _joined(pieces: dict[Measure, list[tuple[Floats, Floats]]]) -> list[Series]:
+    return [Series(it, *map(np.concatenate, zip(*pieces[it], strict=True))) for it in pieces]
+
+
+def _choose(
+    series: list[Series], varying: set[Measure], readings: Readings
+) -> tuple[list[Series], Series | None]:
     """A machine's best measure of use, or several if they cover different times; and its size."""
     roles = ["capacity"] if readings.options.capacity_bytes else ["capacity", "scale"]
     sizes = [it for it in series if it.measure.role in roles and _is_filled(it.values)]
     uses = [it for it in series if it.measure.role not in ("capacity", "scale")]
     for it in [] if sizes or len(uses) < 2 else list(uses):
-        is_steady = len(np.unique(it.values)) <= 1 + len(it.values) // 100
-        if it.measure.role == "plain" and is_steady and _is_filled(it.values):
+        if it.measure.role == "plain" and it.measure not in varying and _is_filled(it.values):
             sizes.append(it._replace(measure=it.measure._replace(role="capacity")))
             uses = [other for other in uses if other is not it] or [it]
-    if readings.options.capacity_bytes is None and not sizes:
+    has_cache = any(re.search("(?i)cache|buff", it) for it in readings.labels)
+    if readings.options.capacity_bytes is None and not sizes and not has_cache:
         sizes = _used_plus_free([it for it in uses if it.measure.unit not in WHOLE_BY_UNIT])
     # Beside a percentage, a column that says only "total" could count anything.
     if all(it.measure.unit in WHOLE_BY_UNIT for it in uses):
@@ -105,14 +114,8 @@ def _choose(series: list[Series], readings: Readings) -> tuple[list[Series], Ser
 
     def order(it: Series) -> tuple[object, ...]:
         is_share, sparse = it.measure.unit in WHOLE_BY_UNIT, np.isfinite(it.values).mean() <= 0.5
-        return (
-            it.measure.rank != FLAGGED,
-            sparse,
-            not (is_sized or is_share),
-            it.measure.rank,
-            is_share,
-            it.measure.unit or "~",
-        )
+        rank, is_unusable = it.measure.rank, not (is_sized or is_share)
+        return rank != FLAGGED, sparse, is_unusable, rank, is_share, it.measure.unit or "~"
 
     chosen: list[Series] = []
     for it in sorted(uses, key=order):
@@ -147,10 +150,8 @@ def _same(one: Series, other: Series) -> bool:
 
 
 def _overlap(one: Series, other: Series) -> bool:
-    (first, last), (start, end) = (
-        (np.fmin.reduce(it.seconds), np.fmax.reduce(it.seconds)) for it in (one, other)
-    )
-    return not (last < start or end < first)
+    starts, ends = ([fold.reduce(it.seconds) for it in (one, other)] for fold in (np.fmin, np.fmax))
+    return not (ends[0] < starts[1] or ends[1] < starts[0])
 
 
 def _quantile(arrays: list[Floats], share: float) -> float:
@@ -170,18 +171,15 @@ def _capacity_at(name: str, size: Series, memory: Series) -> Floats:
             "name what tells them apart with --column machine=NAME"
         )
     latest = values[np.maximum(np.searchsorted(seconds, memory.seconds, "right") - 1, 0)]
-    return (
-        np.where(np.isfinite(size.values), size.values, latest) if _same(size, memory) else latest
-    )
+    in_row = size.values if _same(size, memory) else latest
+    return np.where(np.isfinite(in_row), in_row, latest)
 
 
 def _units(group: Group, readings: Readings) -> tuple[str, str]:
     """Of the memory and of the capacity, settled once for all machines with the same measures."""
     options, (_, (measure, _, _), size) = readings.options, group[0]
-    label, peak = (
-        repr(measure.label),
-        _quantile([it.values[np.isfinite(it.seconds)] for _, it, _ in group], 0.99),
-    )
+    label = repr(measure.label)
+    peak = _quantile([it.values[np.isfinite(it.seconds)] for _, it, _ in group], 0.99)
     unit = parse_unit(options.unit) if options.unit else measure.unit
     size_unit, capacity = "bytes", float(options.capacity_bytes or 0)
     if size:
@@ -190,17 +188,14 @@ def _units(group: Group, readings: Readings) -> tuple[str, str]:
         size_unit = size_unit if size_unit in BYTES_BY_UNIT else "bytes"  # Refused below.
         capacity = _quantile([values[values > 0]], 0.99) * BYTES_BY_UNIT[size_unit]
         # Two columns without a unit share one, unless that leaves the machine next to empty.
-        if (
-            not unit
-            and not size.measure.unit
-            and 0.01 * capacity < peak * BYTES_BY_UNIT[size_unit] <= OVERSHOOT * capacity
-        ):
+        fits = 0.01 * capacity < peak * BYTES_BY_UNIT[size_unit] <= OVERSHOOT * capacity
+        if fits and not unit and not size.measure.unit:
             unit = size_unit
     if not options.unit and unit == "percent" and 0 < peak < 1:
         # Elastic and Datadog call a fraction pct, and a spreadsheet may save 25% as 0.25.
         raise InvalidInput(f"{label} stays under 1; pass --unit fraction or --unit percent")
     unit = unit or memory_unit(label, peak, capacity)
-    if unit in BYTES_BY_UNIT and not capacity:
+    if unit in BYTES_BY_UNIT and peak and not capacity:
         raise InvalidInput(
             f"the trace has {label} but not how much memory {group[0][0].lstrip(FILE)!r} has; "
             "pass --capacity SIZE, or --column capacity=NAME"
@@ -230,19 +225,13 @@ def _convert(group: Group, readings: Readings) -> list[Samples]:
             readings.drop(reason, np.count_nonzero(kept & ~passes))
             kept &= passes
         if kept.any():
-            share = memory.values[kept] / WHOLE_BY_UNIT.get(
-                unit, capacity[kept] / BYTES_BY_UNIT.get(unit, 1)
-            )
+            whole = WHOLE_BY_UNIT.get(unit, capacity[kept] / BYTES_BY_UNIT.get(unit, 1))
+            share = memory.values[kept] / whole
             above += int(np.count_nonzero(share > 1))
-            free = np.clip(
-                share if memory.measure.role in ("available", "free") else 1 - share, 0, 1
-            )
+            free = (share if memory.measure.role in ("available", "free") else 1 - share).clip(0, 1)
             is_sized = size.measure.role == "capacity" if size else given is not None
-            samples.append(
-                Samples(
-                    name, round(np.median(capacity[kept])), is_sized, memory.seconds[kept], free
-                )
-            )
+            size_bytes = round(np.median(capacity[kept]))
+            samples.append(Samples(name, size_bytes, is_sized, memory.seconds[kept], free))
     measure = memory.measure
     if 2 * above > sum(len(it.seconds) for it in samples):
         raise InvalidInput(

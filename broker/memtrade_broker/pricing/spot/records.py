@@ -76,7 +76,7 @@ def _rows_in(node: Any, depth: int = 0) -> Iterator[dict[str, Any]]:
     if isinstance(node, dict | list) and depth < 5:
         # --query 'SpotPriceHistory[].[Timestamp,SpotPrice]' gives lists in place of objects.
         items = node.items() if isinstance(node, dict) else enumerate(node)
-        row = {f"column{key}" if type(key) is int else key.lower(): it for key, it in items}
+        row = {f"column{key}" if isinstance(key, int) else key.lower(): it for key, it in items}
         nested = [it for it in row.values() if isinstance(it, dict | list)]
         if "spotprice" in row or not nested:
             yield row

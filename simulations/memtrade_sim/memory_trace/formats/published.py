@@ -1,6 +1,7 @@
 """Google's and Alibaba's traces, whose files have no header and may be larger than memory."""
 
 import re
+from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
@@ -28,11 +29,10 @@ def read_headerless(file: File, into: Readings) -> str | None:
     signature = "" if any(table.header) else " ".join([file.name, *table.cells(0)[:9]])
     for name, pattern, widths, columns, add in _TABLES:
         if re.search(pattern, signature) and len(table.header) in widths:
-            for part in table.parts([columns["machine"]]) if add else ():
-                rows = {
-                    it: table.numbers(part[at]) for it, at in columns.items() if it != "machine"
-                }
-                add(pd.DataFrame(rows).assign(machine=part[columns["machine"]].to_numpy()), into)
+            numbered = {it: at for it, at in columns.items() if it != "machine"}
+            for part in table.parts([columns["machine"]]):
+                rows = pd.DataFrame({it: table.numbers(part[at]) for it, at in numbered.items()})
+                add(rows.assign(machine=part[columns["machine"]].to_numpy()), into)
             into.drop("with too many cells", table.overlong_rows)
             return name
     return None
@@ -91,9 +91,9 @@ def _by_step(rows: pd.DataFrame, step: float) -> "pd.api.typing.SeriesGroupBy":
 
 
 # The format, a pattern of the file's name or first cells, its widths and columns, and its reader.
-_TABLES = [
+_TABLES: list[tuple[str, str, tuple[int, ...], dict[str, int], Callable[..., None]]] = [
     # machine_meta gives sizes only on a scale of 0 to 100, so nothing is read from it.
-    (ALIBABA, r" m_\d+\b", (7,), {"machine": 0}, None),
+    (ALIBABA, r" m_\d+\b", (7,), {"machine": 0}, lambda rows, into: None),
     (ALIBABA, r" m_\d+\b", (9, 10), {"machine": 0, "time": 1, "memory": 3}, _add_percentages),
     (ALIBABA, "server_usage", (8, 9), {"machine": 1, "time": 0, "memory": 3}, _add_percentages),
     (GOOGLE_CLUSTER, "machine_events", (6,), {"machine": 1, "time": 0, "memory": 5}, _add_sizes),

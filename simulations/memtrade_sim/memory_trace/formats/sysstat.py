@@ -19,7 +19,7 @@ _BANNER = re.compile(r"Linux\s\S+\s\((.*?)\)\s+(\d.*?\d)\D?(?:\s+_|\s*$)", re.MU
 SAR = rf"(?m){_BANNER.pattern}[^%]*%|^\d\d\D[^;,\t]*\skbmemfree[ \xa0]"
 SADF_HEADER = r'(?im)^"?# ?(hostname\W+interval.*)'
 _CLOCK = re.compile(r"(?i)(?:[^\d\s:]+ )?(\d\d)\D ?(\d\d)\D ?(\d\d)\S*\s+(?:([ap])\.?m\.?\s)?")
-_NEEDED = {"timestamp", "kbmemfree", "kbmemused", "%memused", "kbbuffers", "kbcached"}
+NEEDED = {"kbmemfree", "kbmemused", "%memused", "kbbuffers", "kbcached"}
 
 
 def read_sar(file: File, into: Readings) -> None:
@@ -81,13 +81,17 @@ def read_sadf_json(file: File, into: Readings) -> None:
 
 
 def _add_all(frames: Iterable[pd.DataFrame], file: File, into: Readings) -> None:
-    if not [_add(it, into) for it in frames if set(it) >= _NEEDED]:
+    is_found = False
+    for it in (it for it in frames if set(it) >= {"timestamp", *NEEDED}):
+        seconds = into.calendar.seconds(it["timestamp"]) + np.asarray(it.get("clock", 0))
+        into.add(it["hostname"], seconds, memory_columns(it, into))
+        is_found = True
+    if not is_found:
         raise WrongKind(f"{file.name} has no whole report of memory; export it with -r")
 
 
-def _add(frame: pd.DataFrame, into: Readings) -> int:
+def memory_columns(frame: pd.DataFrame, into: Readings) -> dict[Measure, Any]:
     """What kbmemused counts differs between versions, but it is always %memused of the whole."""
-    seconds = into.calendar.seconds(frame["timestamp"]) + np.asarray(frame.get("clock", 0))
     parts = ["kbmemfree", "kbbuffers", "kbcached"]
     label, free = " + ".join(parts), sum(printed_sizes(frame[it], 1024) for it in parts)
     # kbavail came with sysstat 11.5.
@@ -99,5 +103,4 @@ def _add(frame: pd.DataFrame, into: Readings) -> int:
         error = 0.05 + 0.05 * percent * 1024 ** (np.log2(used) // 10) / used
     hosts, bounds = frame["hostname"], (percent - error, percent + error)
     size = capacity_from_percent("kbmemused / %memused", hosts, used, *bounds, into)
-    into.add(hosts, seconds, {Measure(label, "available", "bytes"): free} | size)
-    return len(frame)
+    return {Measure(label, "available", "bytes"): free} | size

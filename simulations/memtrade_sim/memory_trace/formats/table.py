@@ -13,6 +13,7 @@ from memtrade_broker.files.cells import Floats, distinct
 from memtrade_broker.files.sources import WrongKind
 from memtrade_broker.files.table import Table
 from memtrade_protocol.errors import InvalidInput
+from memtrade_sim.memory_trace.formats import sysstat
 from memtrade_sim.memory_trace.formats.file import File
 from memtrade_sim.memory_trace.formats.layout import SECONDS_BY_UNIT, Layout, find_layout
 from memtrade_sim.memory_trace.formats.series import identify, labels_of, no_memory
@@ -23,12 +24,13 @@ from memtrade_sim.memory_trace.measures import (
     is_about_memory,
     measure_of,
     parse_unit,
+    unit_in,
 )
 from memtrade_sim.memory_trace.readings import Readings, groups
 from memtrade_sim.memory_trace.shares import capacity_unit
 
 TABLE = "Table"
-_RAM = ("free", "used", "cached", "buffers")
+_RAM = ("free", "used", "cached?", "buffers?")
 _REMARK = r".*(stat|note|comment|remark|unit|day|date|time).*|result|table"
 
 
@@ -39,15 +41,24 @@ def read_table(file: File, into: Readings) -> str:
         raise WrongKind(f"{table.name} has no rows of data{only}; check the export")
     layout = find_layout(table, into)
     parts = table.parts([layout.machine, layout.metric])
+    numbers = {table.header[at].lower(): at for at in layout.values}
     ram = [*table.find({it: [f"(memory |ram )?{it}"] for it in _RAM}).values()]
+    is_netdata = len(ram) == len(_RAM) and sorted(ram) == layout.values
     is_flagged = into.options.columns.keys() & {"used", "free"}
-    if len(ram) == len(_RAM) and sorted(ram) == layout.values and layout.times and not is_flagged:
+    if (is_netdata or numbers.keys() >= sysstat.NEEDED) and layout.times and not is_flagged:
         for part in parts:
-            names = file.machine if layout.machine is None else part[layout.machine]
+            names = file.machine if layout.machine is None else part[layout.machine].to_numpy()
             seconds = seconds_of(table, part, layout.times, into)
-            into.add(names, seconds, _netdata_sums(table, part[ram], into))
+            _refuse_hidden_machines(table, layout, part.assign(time=seconds), into)
+            if is_netdata:
+                into.add(names, seconds, _netdata_sums(table, part[ram], into))
+            else:  # sysstat's report, by way of a spreadsheet.
+                report = pd.DataFrame({it: table.numbers(part[at]) for it, at in numbers.items()})
+                into.add(
+                    names, seconds, sysstat.memory_columns(report.assign(hostname=names), into)
+                )
         into.drop("with too many cells", table.overlong_rows)
-        return "netdata"
+        return "netdata" if is_netdata else "sar"
     if not add_parts(table, layout, parts, file, into):
         header = [it or str(at + 1) for at, it in enumerate(table.header)]
         raise no_memory(table.name, header if layout.metric is None else table.cells(layout.metric))
@@ -61,7 +72,7 @@ def _netdata_sums(table: Table, ram: pd.DataFrame, into: Readings) -> dict[Measu
     found = [sizes_of(table, ram[at], Measure("system.ram", "used")) for at in ram]
     (measure, used), total = found[1], np.sum([values for _, values in found], axis=0)
     unit = measure.unit or ("percent" if (abs(total - 100) < 0.5).any() else "MiB")
-    if unit == "MiB" and (total > 2**24).any():  # The same chart from another tool.
+    if unit == "MiB" and (into.options.unit or (total > 2**24).any()):  # From another tool.
         unit = capacity_unit(table.name, total, into.options.unit)
     sums = {Measure("free + cached + buffers", "available", unit): total - used}
     if unit != "percent":
@@ -107,8 +118,12 @@ def add_parts(
                 its_seconds = _in_order(names, len(cells), measure, counts, into)
             else:
                 its_seconds = seconds[rows]
-            if not (is_found or machine or "machine" in into.options.columns):
-                _refuse_hidden_machines(table, layout, part.iloc[rows].assign(time=its_seconds))
+            if not (is_found or machine):
+                _refuse_hidden_machines(
+                    table, layout, part.iloc[rows].assign(time=its_seconds), into
+                )
+            if not (measure.unit or into.options.unit):
+                measure = measure._replace(unit=_unit_beside(table, part.iloc[rows], at))
             if machine and layout.machine is None:  # A cell is left empty while its machine is off.
                 cells, its_seconds = cells[cells.notna()], its_seconds[cells.notna()]
             into.add(names, its_seconds, dict([sizes_of(table, cells, measure)]))
@@ -149,6 +164,15 @@ def sizes_of(table: Table, cells: pd.Series, measure: Measure) -> tuple[Measure,
     return measure._replace(label=f"{measure.label} %", role=role, unit="percent"), values
 
 
+def _unit_beside(table: Table, rows: pd.DataFrame, at: int) -> str | None:
+    """From a row of units under the header, or from a column of them."""
+    words = [it for it in table.cells(at)[:1] if not re.search(r"\d", it)]
+    words += [str(it) for column in table.matching("units?") for it in rows[column].unique()]
+    if len(units := set(filter(None, map(unit_in, words)))) > 1:
+        raise InvalidInput(f"{table.name} has a column in {' and '.join(sorted(units))}; keep one")
+    return min(units, default=None)
+
+
 def _says_memory(table: Table, measures: list[Measure]) -> bool:
     """A bare "used" is memory only as a size, and where nothing speaks of disks or the like."""
     file = PurePosixPath(table.name).name
@@ -170,7 +194,9 @@ def _in_order(
     return into.untimed(positions, is_noted=measure.role != "capacity")
 
 
-def _refuse_hidden_machines(table: Table, layout: Layout, rows: pd.DataFrame) -> None:
+def _refuse_hidden_machines(
+    table: Table, layout: Layout, rows: pd.DataFrame, into: Readings
+) -> None:
     """A column that we do not know may tell machines apart, which must not become one."""
     rows = rows.head(50_000).dropna(subset="time")
     key = ["time"] if layout.machine is None else ["time", layout.machine]
@@ -180,7 +206,7 @@ def _refuse_hidden_machines(table: Table, layout: Layout, rows: pd.DataFrame) ->
     for at in sorted(choices - set(table.matching(_REMARK))):
         explains_repeats = 3 * repeats > len(rows) and not rows.duplicated([*key, at]).any()
         varies = layout.machine is None and at in layout.texts and rows[at].nunique() > 1
-        if explains_repeats or varies:
+        if (explains_repeats or varies) and "machine" not in into.options.columns:
             raise InvalidInput(
                 f"{table.name} may hold several machines, told apart by "
                 f"{table.header[at] or at + 1!r}; name their column with --column machine=NAME, "
