@@ -10,7 +10,7 @@ WORKERS ?= 3
 BIOME := cd broker/memtrade_broker/console && npx --yes @biomejs/biome@2.6.11
 
 .PHONY: help demo test test-kernel test-tiers test-install test-console test-terraform test-cloud
-.PHONY: test-applications test-faults test-pool test-large test-packages deb install-c lint format bench setup constraints clean
+.PHONY: test-applications test-faults test-pool test-large test-monitoring test-packages deb install-c lint format bench setup constraints clean
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -52,6 +52,10 @@ test-pool: setup ## Check with Porcupine that replicated pools are linearizable;
 test-applications: setup ## Run Celery, Sidekiq and others on a gateway that is killed; ARGS go to pytest
 	tests/applications/install.sh
 	pytest tests/applications $(ARGS)
+
+test-monitoring: setup ## Read traces from real Prometheus, sysstat and procps, and from moto; ARGS go to pytest
+	tests/monitoring/install.sh
+	pytest tests/monitoring $(ARGS)
 
 test-large: setup ## Take a 2 GiB region through upgrades and a partition; needs 5 GiB of memory
 	pytest tests/large --capture no $(ARGS)
