@@ -61,6 +61,11 @@ def holders(market, gateway):
     return [market.producer(it) for it in dict.fromkeys(producers[it.grant_id] for it in replicas)]
 
 
+def filled_replicas(market, gateway):
+    shards = lease_of(market, gateway).pool.shards
+    return {sum(it.is_filled for it in shard.replicas) for shard in shards}
+
+
 def slabd(producer):
     (pid,) = (it.pid for it in processes.children(producer.pid) if it.name == "memtrade-slabd")
     return pid
@@ -418,6 +423,8 @@ def test_altered_pages_are_read_from_the_other_replica_and_stored_again(market, 
         eventually(is_noticed)
         eventually(lambda: first not in holders(market, gateway))
         eventually(lambda: figure(gateway, "moved_keys") >= len(values))
+        # Until the broker hears that the new replica is filled, it has only `second` to go by.
+        eventually(lambda: filled_replicas(market, gateway) == {2})
         with killed(market, second):
             eventually(lambda: differing(client, values) == [])
 
